@@ -1,0 +1,23 @@
+"""High-throughput segmentation of biomedical images, retinal vessels first."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that importing the package costs nothing and starts nothing.
+_HOMES = {
+    "InputError": "jaxvessel.errors",
+    "UsageError": "jaxvessel.errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxvessel' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

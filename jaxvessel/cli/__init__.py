@@ -1,0 +1,35 @@
+"""The command line: parses options, calls the library and prints."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from jaxvessel import __version__
+from jaxvessel.errors import InputError, UsageError
+
+_COMMANDS: list[str] = [
+]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Returns 0 (all done), 1 (some inputs failed) or 2 (could not run)."""
+    parser = argparse.ArgumentParser(
+        prog="jaxvessel", description="Segment and measure biomedical images in bulk."
+    )
+    parser.add_argument("--version", action="version", version=f"jaxvessel {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        import_module(f"jaxvessel.cli.{name}").add_parser(commands)
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("jaxvessel").setLevel(logging.INFO)
+    try:
+        return args.run(args)
+    except (InputError, UsageError, OSError) as error:
+        print(f"jaxvessel: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("jaxvessel: interrupted", file=sys.stderr)
+        return 2

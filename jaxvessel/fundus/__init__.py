@@ -1,0 +1,1 @@
+"""Colour fundus photographs: field of view, vessels and their measurements."""
