@@ -1,0 +1,19 @@
+"""Reading images of any common format, and writing PNG."""
+
+from jaxvessel.io._pixels import MAX_PIXELS, MAX_STACK_PIXELS, as_pixels
+from jaxvessel.io._png import encode_png
+from jaxvessel.io._read import SUFFIXES, Image, Source, Stack, read_image, read_mask, read_stack
+
+__all__ = [
+    "MAX_PIXELS",
+    "MAX_STACK_PIXELS",
+    "SUFFIXES",
+    "Image",
+    "Source",
+    "Stack",
+    "as_pixels",
+    "encode_png",
+    "read_image",
+    "read_mask",
+    "read_stack",
+]

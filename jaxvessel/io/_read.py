@@ -1,0 +1,143 @@
+"""The image reader: tells the format from the content and picks a decoder."""
+
+import gzip
+import io
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from jaxvessel.errors import InputError, UsageError
+from jaxvessel.io._common import decode_common
+from jaxvessel.io._dicom import decode_dicom
+from jaxvessel.io._pixels import MAX_PIXELS, Decoded, Unreadable, to_pixels, upright
+from jaxvessel.io._tiff import decode_tiff
+
+Source = str | os.PathLike[str] | bytes
+
+# What image files are called, in lower case. The reader itself never looks at a name.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp"),
+    *(".jp2", ".j2k", ".j2c", ".jpx", ".jpf", ".dcm", ".dicom"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".ppm.gz", ".pgm.gz"),
+)
+_MAX_UNZIPPED_BYTES = 6 * MAX_PIXELS + 2**20  # The largest image, as 16-bit RGB
+_SIGNATURES = {
+    b"\xff\xd8\xff": "JPEG",
+    b"\x89PNG": "PNG",
+    **dict.fromkeys([b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"], "TIFF"),
+    b"BM": "BMP",
+    b"GIF8": "GIF",
+    **dict.fromkeys([b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"], "JPEG 2000"),
+    **dict.fromkeys([b"P1", b"P2", b"P3", b"P4", b"P5", b"P6"], "PPM"),
+    **dict.fromkeys([b"\x02\0\0\0", b"\x08\0\0\0", b"\x08\0\x05\0", b"\x08\0\x08\0"], "DICOM"),
+}
+
+
+@dataclass(frozen=True)
+class Image:
+    """One upright picture."""
+
+    pixels: np.ndarray  # uint8 (h, w, 3) RGB or (h, w, 1) grey
+    shape: tuple[int, int]  # (height, width) at full size; see `min_side_px`
+    pixel_size_um: float | None = None  # If the file states one, and its pixels are square
+    laterality: str | None = None  # "L" or "R"
+    frames: int = 1  # Pictures of this size in the file; this is the first
+
+
+@dataclass(frozen=True)
+class Stack:
+    """All the upright frames of one file, on one grey scale."""
+
+    pixels: np.ndarray  # uint8 (frames, h, w, 3 or 1)
+    spacing_um: tuple[float, float] | None = None  # (between rows, between columns)
+    frame_spacing_um: float | None = None
+    laterality: str | None = None
+
+
+def read_image(source: Source, *, name: str | None = None, min_side_px: int | None = None) -> Image:
+    """Read a picture from a path or from a file's bytes.
+
+    With `min_side_px`, a JPEG may be decoded at 1/2, 1/4 or 1/8 scale, which is faster, as long
+    as its shorter side keeps that many pixels. Raises `InputError` with the name and the cause.
+    """
+    decoded = _read(source, name, min_side_px=min_side_px)
+    rows_um, columns_um = decoded.spacing_um or (0, 0)
+    square = abs(rows_um - columns_um) < 0.01 * rows_um
+    size_um = (rows_um + columns_um) / 2 if square else None
+    return Image(decoded.samples[0], decoded.shape, size_um, decoded.laterality, decoded.frames)
+
+
+def read_stack(source: Source, *, name: str | None = None) -> Stack:
+    """Read every frame of a multi-page TIFF or multi-frame DICOM; other images give one frame."""
+    decoded = _read(source, name, all_frames=True)
+    return Stack(decoded.samples, decoded.spacing_um, decoded.frame_spacing_um, decoded.laterality)
+
+
+def read_mask(source: Source, *, name: str | None = None) -> np.ndarray:
+    """Read a mask as bool (height, width): true from half of its brightest value up.
+
+    So 0 and 1 serve as well as 0 and 255. In a colour file the brightest channel counts.
+    """
+    pixels = read_image(source, name=name).pixels
+    grey = np.maximum.reduce(np.moveaxis(pixels, -1, 0).copy())
+    return grey > grey.max() // 2
+
+
+def _read(
+    source: Source, name: str | None, *, min_side_px: int | None = None, all_frames: bool = False
+) -> Decoded:
+    """Decode to upright uint8 frames, and turn every way of failing into an `InputError`."""
+    name = name or ("image" if isinstance(source, bytes) else os.fspath(source))
+    try:
+        data = source if isinstance(source, bytes) else Path(source).read_bytes()
+    except OSError as error:
+        raise InputError(f"{name}: cannot be read ({error.strerror})") from error
+    kind = "gzip"
+    try:
+        if data.startswith(b"\x1f\x8b"):
+            data = _unzip(data)
+        kind = _format_of(data)
+        if kind == "TIFF":
+            decoded = decode_tiff(data, all_frames)
+        elif kind == "DICOM":
+            decoded = decode_dicom(data, all_frames)
+        else:
+            decoded = decode_common(data, kind, min_side_px)
+    except Unreadable as error:
+        raise InputError(f"{name}: {error}") from None
+    except (MemoryError, ImportError, UsageError):
+        raise  # Faults of the machine, not of the file.
+    except Exception as error:  # Decoders raise almost any type on a damaged file.
+        raise InputError(f"{name}: the {kind} file is truncated or damaged ({error})") from error
+    samples = np.ascontiguousarray(upright(to_pixels(decoded.samples), decoded.orientation))
+    if decoded.orientation in (5, 6, 7, 8):
+        spacing = decoded.spacing_um and decoded.spacing_um[::-1]
+        return replace(decoded, samples=samples, shape=decoded.shape[::-1], spacing_um=spacing)
+    return replace(decoded, samples=samples)
+
+
+def _unzip(data: bytes) -> bytes:
+    with gzip.open(io.BytesIO(data)) as file:
+        _format_of(file.read(132))  # Do not unpack a whole archive to find that it is no image.
+        file.seek(0)
+        data = file.read(_MAX_UNZIPPED_BYTES + 1)
+    if len(data) > _MAX_UNZIPPED_BYTES:
+        raise Unreadable(f"the file unpacks to over the limit of {_MAX_UNZIPPED_BYTES:,} bytes")
+    return data
+
+
+def _format_of(data: bytes) -> str:
+    if not data:
+        raise Unreadable("the file is empty")
+    if data[128:132] == b"DICM":  # First, as a DICOM's preamble may be a TIFF header.
+        return "DICOM"
+    if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
+        return "WebP"
+    for signature, kind in _SIGNATURES.items():
+        if data.startswith(signature):
+            return kind
+    if data[4:8] == b"ftyp":
+        raise Unreadable("HEIC, AVIF and video are not read: export it as JPEG or PNG")
+    raise Unreadable("not an image in a known format")
