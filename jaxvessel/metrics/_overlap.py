@@ -1,0 +1,103 @@
+"""Scores of a mask. They are kept as counts, so that images pool by addition."""
+
+import math
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+
+def ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator else math.nan
+
+
+def check_masks(like: np.ndarray, *masks: np.ndarray | None) -> None:
+    for mask in masks:
+        if mask is not None and (mask.dtype != bool or mask.shape != like.shape):
+            raise ValueError(f"expected a bool mask {like.shape}, found {mask.dtype} {mask.shape}")
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """Counts of true and false, positive and negative pixels."""
+
+    tp: int = 0
+    fp: int = 0
+    fn: int = 0
+    tn: int = 0
+
+    def __add__(self, other: "Confusion") -> "Confusion":
+        return Confusion(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def total(self) -> int:
+        return self.tp + self.fp + self.fn + self.tn
+
+    @property
+    def dice(self) -> float:
+        return ratio(2 * self.tp, 2 * self.tp + self.fp + self.fn)
+
+    @property
+    def accuracy(self) -> float:
+        return ratio(self.tp + self.tn, self.total)
+
+    @property
+    def sensitivity(self) -> float:
+        return ratio(self.tp, self.tp + self.fn)
+
+    @property
+    def specificity(self) -> float:
+        return ratio(self.tn, self.tn + self.fp)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        return (self.sensitivity + self.specificity) / 2
+
+    @property
+    def kappa(self) -> float:
+        """Cohen's kappa."""
+        tp, fp, fn, tn = astuple(self)
+        return ratio(2 * (tp * tn - fp * fn), (tp + fp) * (fp + tn) + (tp + fn) * (fn + tn))
+
+
+def confusion(mask: np.ndarray, truth: np.ndarray, inside: np.ndarray | None = None) -> Confusion:
+    """Count the pixels `inside` (default: all). The three are bool arrays of one shape."""
+    check_masks(truth, mask, truth, inside)
+    total = truth.size
+    if inside is not None:
+        mask, truth, total = mask & inside, truth & inside, int(np.count_nonzero(inside))
+    tp, marked, true = (int(np.count_nonzero(m)) for m in (mask & truth, mask, truth))
+    return Confusion(tp, marked - tp, true - tp, total - marked - true + tp)
+
+
+@dataclass(frozen=True)
+class Centrelines:
+    """Skeleton pixels of a mask and of the truth, and how many of each lie within the other."""
+
+    marked: int = 0
+    marked_in_truth: int = 0
+    true: int = 0
+    true_in_mask: int = 0
+
+    def __add__(self, other: "Centrelines") -> "Centrelines":
+        return Centrelines(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def cl_dice(self) -> float:
+        """The harmonic mean of the two shares (after Shit et al. 2021)."""
+        if not (self.marked_in_truth and self.true_in_mask):
+            return ratio(0, self.marked + self.true)
+        return 2 / (self.marked / self.marked_in_truth + self.true / self.true_in_mask)
+
+
+def centrelines(
+    mask: np.ndarray, truth: np.ndarray, inside: np.ndarray | None = None
+) -> Centrelines:
+    """Thin both bool (h, w) masks, and count the skeleton pixels that are `inside`."""
+    from skimage.morphology import skeletonize
+
+    check_masks(truth, mask, truth, inside)
+    counts = []
+    for own, other in (mask, truth), (truth, mask):
+        skeleton = skeletonize(own) if inside is None else skeletonize(own) & inside
+        counts += [int(np.count_nonzero(skeleton)), int(np.count_nonzero(skeleton & other))]
+    return Centrelines(*counts)
