@@ -1,0 +1,6 @@
+"""Networks, the model file and the shipped models. Only `networks` and its kin import JAX."""
+
+from jaxvessel.models.file import Model, load_model, save_model, shipped_models
+from jaxvessel.models.tiling import Backend, Tiling
+
+__all__ = ["Backend", "Model", "Tiling", "load_model", "save_model", "shipped_models"]

@@ -1,0 +1,88 @@
+"""The model file: safetensors with one JSON record. Nothing is ever unpickled."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from jaxvessel.errors import UsageError
+
+FORMAT_VERSION = 1
+_SHIPPED = Path(__file__).parent / "weights"
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A trained model.
+
+    Attributes:
+        architecture: `name` picks the network; the rest are its arguments.
+        weights: Arrays by name.
+        preprocessing: What must be done to an input first, such as its working scale.
+        threshold: The probability from which a pixel counts as foreground.
+        about: What it finds (`target`), and what it was trained on and how.
+    """
+
+    architecture: dict[str, Any]
+    weights: dict[str, np.ndarray] = field(repr=False)
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    threshold: float = 0.5
+    about: dict[str, Any] = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        record = {key: getattr(self, key) for key in _RECORD} | {"format": FORMAT_VERSION}
+        weights = {name: np.asarray(array, order="C") for name, array in self.weights.items()}
+        return safetensors.numpy.save(weights, {"jaxvessel": json.dumps(record, sort_keys=True)})
+
+    @cached_property
+    def checksum(self) -> str:
+        """SHA-256 of the model's file."""
+        return hashlib.sha256(self.to_bytes()).hexdigest()
+
+
+_RECORD = ("architecture", "preprocessing", "threshold", "about")
+
+
+def shipped_models() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.safetensors"))
+
+
+def load_model(model: str | os.PathLike[str] | Model) -> Model:
+    """Read a shipped model by its name, or a model file by its path."""
+    if isinstance(model, Model):
+        return model
+    path = _SHIPPED / f"{model}.safetensors" if model in shipped_models() else Path(model)
+    if not path.is_file():
+        names = ", ".join(shipped_models())
+        raise UsageError(f"{model}: no such model file, and not a shipped model ({names})")
+    try:
+        with safe_open(path, "numpy") as file:
+            record = json.loads(file.metadata()["jaxvessel"])
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if record["format"] <= FORMAT_VERSION:
+            return Model(weights=weights, **{key: record[key] for key in _RECORD})
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path}: damaged, or not a jaxvessel model file ({error})") from error
+    raise UsageError(f"{path}: model format {record['format']} needs a newer jaxvessel")
+
+
+def save_model(model: Model, path: str | os.PathLike[str]) -> None:
+    replace_file(Path(path), model.to_bytes())
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a file so that an interruption leaves the old one whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,119 @@
+"""Explicit float32 vectors and raw pointers for Numba.
+
+LLVM will not keep a tile of a matrix product in registers unless it is written with vectors. It
+splits these into whatever the processor has (AVX2, AVX-512 or NEON). Nothing is bounds-checked.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.llvm = ir.VectorType(ir.FloatType(), lanes)
+        super().__init__(f"float32x{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+def _emits(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    return signature, lambda context, builder, signature, args: emit(builder, *args)
+
+
+def _address(builder: Any, pointer: Any, index: Any, vector: Vector) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index]), vector.llvm.as_pointer())
+
+
+@intrinsic
+def pointer(context: Any, address: Any, dtype: Any) -> Any:
+    """The integer `address` as a pointer to `dtype`."""
+    result = types.CPointer(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.intp, dtype), emit
+
+
+@intrinsic
+def advance(context: Any, start: Any, count: Any) -> Any:
+    """The pointer `count` elements after `start`."""
+    return _emits(start(start, types.intp), lambda builder, p, n: builder.gep(p, [n]))
+
+
+@intrinsic(prefer_literal=True)
+def load(context: Any, start: Any, index: Any, lanes: Any) -> Any:
+    """`start[index : index + lanes]` as a vector; `lanes` is a constant."""
+    vector = Vector(lanes.literal_value)
+    return _emits(
+        vector(start, types.intp, lanes),
+        lambda builder, p, i, _: builder.load(_address(builder, p, i, vector), align=4),
+    )
+
+
+@intrinsic
+def store(context: Any, start: Any, index: Any, vector: Any) -> Any:
+    """Write `vector` from `start[index]` on."""
+
+    def emit(builder: Any, p: Any, i: Any, value: Any) -> None:
+        builder.store(value, _address(builder, p, i, vector), align=4)
+
+    return _emits(types.void(start, types.intp, vector), emit)
+
+
+@intrinsic(prefer_literal=True)
+def splat(context: Any, value: Any, lanes: Any) -> Any:
+    """`value` in every lane; `lanes` is a constant."""
+    vector = Vector(lanes.literal_value)
+
+    def emit(builder: Any, scalar: Any, _: Any) -> Any:
+        empty = vector.llvm(ir.Undefined)
+        first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
+        zeros = ir.VectorType(ir.IntType(32), vector.lanes)(None)
+        return builder.shuffle_vector(first, empty, zeros)
+
+    return _emits(vector(types.float32, lanes), emit)
+
+
+@intrinsic
+def fma(context: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, in one instruction where there is one."""
+
+    def emit(builder: Any, *values: Any) -> Any:
+        signature = ir.FunctionType(a.llvm, [a.llvm] * 3)
+        name = f"llvm.fmuladd.v{a.lanes}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+    return _emits(a(a, a, a), emit)
+
+
+@intrinsic
+def relu(context: Any, a: Any) -> Any:
+    zero = a.llvm(None)
+    return _emits(a(a), lambda b, x: b.select(b.fcmp_ordered(">", x, zero), x, zero))
+
+
+def _define(operation: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(context: Any, a: Any, b: Any) -> Any:
+        return _emits(a(a, a), lambda builder, x, y: getattr(builder, instruction)(x, y))
+
+    @overload(operation, inline="never")
+    def _(a, b):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
+        return (lambda a, b: apply(a, b)) if isinstance(a, Vector) and a == b else None
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
