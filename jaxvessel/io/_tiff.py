@@ -37,8 +37,7 @@ def decode_tiff(data: bytes, all_frames: bool) -> Decoded:
         frames = len(pages) // planes
         wanted = frames if all_frames else 1
         check_size(*shape, wanted)
-        if all_frames:
-            _check_last_page(data, tiff)
+        _check_last_page(data, tiff)
         decoded = [_decode_page(data, page) for page in pages[: wanted * planes]]
         samples = decoded[0][None] if len(decoded) == 1 else np.stack(decoded)
         if planes == 3:
@@ -50,7 +49,7 @@ def decode_tiff(data: bytes, all_frames: bool) -> Decoded:
 def _check_last_page(data: bytes, tiff: Any) -> None:
     """tifffile only logs a chain of pages that breaks off, and a volume would lose its end."""
     at, size = tiff.pages.next_page_offset, tiff.tiff.offsetsize
-    if data[at : at + size] != bytes(size):
+    if any(data[at : at + size]):
         raise Unreadable("the TIFF file is truncated or damaged (its last pages are missing)")
 
 
@@ -91,6 +90,8 @@ def _grey_or_rgb(samples: np.ndarray, page: Any) -> np.ndarray:
         return np.take(page.colormap.T, samples[..., 0].astype(np.intp), axis=0)
     if page.photometric in (_BLACK_IS_ZERO, _RGB):
         return samples[..., :4]
+    if samples.dtype == bool and page.parent.is_shaped:
+        return samples  # tifffile marks every bool array as white-is-zero; true is the object.
     white = 1 if samples.dtype.kind == "f" else 2**page.bitspersample - 1
     if page.photometric == _WHITE_IS_ZERO:
         return ~samples[..., :1] if samples.dtype == bool else white - samples[..., :1]

@@ -50,8 +50,8 @@ def _decode(
     """Fill `out`, and return the first bad strip or -1."""
     u = np.uint64  # Unsigned indices spare the test for negative ones.
     # A code's string is where it was last written: no chain of prefixes to walk.
-    starts = np.arange(_CODES + 1)
-    lengths = np.ones(_CODES + 1, np.int64)
+    starts = np.arange(_CODES + 1).astype(np.uint32)  # Narrow, to stay in the first cache
+    lengths = np.ones(_CODES + 1, np.uint16)
     last = len(data) - 1
     for strip in range(len(offsets)):
         if offsets[strip] < 0 or counts[strip] < 0 or counts[strip] > len(data) - offsets[strip]:
@@ -76,7 +76,7 @@ def _decode(
                 continue
             if code == _END or code > newest:
                 return strip
-            start, length = starts[u(code)], lengths[u(code)]
+            start, length = np.int64(starts[u(code)]), np.int64(lengths[u(code)])
             words[u(at)] = words[u(start)]
             done = 8
             while done < length:
@@ -89,7 +89,7 @@ def _decode(
                 starts[u(newest)], lengths[u(newest)] = at, length + 1
                 if newest + 1 == 1 << code_bits and code_bits < 12:
                     code_bits += 1
-            at += length
+            at += int(length)
     return -1
 
 
