@@ -1,0 +1,91 @@
+"""What the archive runner asks of a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxvessel.archive.inputs import Input
+
+
+class Column(NamedTuple):
+    """One column of the results. `kind` is float, int, bool or str."""
+
+    name: str
+    kind: type = float
+    unit: str = ""
+    meaning: str = ""
+
+
+class Output(NamedTuple):
+    """What one input becomes.
+
+    `row` maps column names to values; one that is absent, None or not finite is left empty.
+    `files` maps paths below the output folder to their content. Build them from the input's
+    name, as in f"masks/{item.name}.png", which is what keeps them apart. Content too large
+    for memory may be the path of a finished temporary file, which is moved into place.
+    """
+
+    row: Mapping[str, Any]
+    files: Mapping[str, bytes | Path]
+
+
+class Task(ABC):
+    """Turns one input into some files and one table row.
+
+    A task is pickled to reach Ray workers, so keep it small (a frozen dataclass suits). Only
+    `start`, `threads` and the function that `start` returns may start a JAX back end.
+    """
+
+    name: str
+
+    @abstractmethod
+    def columns(self) -> Sequence[Column]:
+        """The columns that follow `input`, `status` and `reason`."""
+
+    @abstractmethod
+    def settings(self) -> Mapping[str, Any]:
+        """All that shapes the results, model checksums included, as JSON values.
+
+        A rerun with other settings is refused, so leave out paths and what only affects speed.
+        """
+
+    @abstractmethod
+    def start(self, cores: int) -> Callable[[Input], Output]:
+        """Load the model, once in each worker, and return the function that does one input.
+
+        Several threads call that function at once. An `InputError` or an unforeseen exception
+        from it becomes a `failed` row; a `UsageError` stops the run.
+        """
+
+    def threads(self, cores: int) -> int:
+        """How many inputs a worker with so many cores does at once. Asked after `start`."""
+        return cores
+
+    def uses_accelerator(self) -> bool:
+        """Whether a Ray worker should be given a GPU or a TPU chip where there is one."""
+        return True
+
+    def run_files(self) -> Mapping[str, bytes]:
+        """Files that describe the whole run, by their path below the output folder."""
+        return {}
+
+    def companions(self) -> Mapping[str, str | None]:
+        """Files that go with each input, as {key: folder or None}.
+
+        Each comes from the list's column named `key`, or else from the folder, where `a/1.jpg`
+        is matched by `a/1.jpg.*`, `a/1.*`, `a/1_mask.*` or `a/1_KEY.*`. An input with no match in
+        a folder that was given fails. Those found appear in `Input.companions`.
+        """
+        return {}
+
+    def folder_suffixes(self) -> tuple[str, ...]:
+        """Lower-case endings, such as ".zarr", of folders that are one input with all they hold."""
+        return ()
+
+    def group(self, file_names: Sequence[str]) -> Sequence[str]:
+        """Of one folder's files, in natural order, those that together are one input.
+
+        That input is named after the folder and has them as `Input.parts`, in the order returned.
+        """
+        return ()

@@ -1,0 +1,105 @@
+"""The options that every command over an archive shares."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxvessel.archive import Summary
+
+
+def add_archive_options(parser: argparse.ArgumentParser) -> None:
+    """Add INPUT... (`args.inputs`), -o (`args.out`) and the options of `archive_keywords`."""
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="a file, folder, zip, tar, CSV list or URL"
+    )
+    parser.add_argument(
+        "-o", "--out", required=True, help="the output folder or URL; a second run resumes"
+    )
+    group = parser.add_argument_group("choosing inputs")
+    group.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="take only names that match, such as '*.jpg' (may be repeated)",
+    )
+    group.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="pass over names that match (may be repeated)",
+    )
+    group.add_argument(
+        "--path-column",
+        metavar="NAME",
+        help="the column of a CSV list that holds the paths (default: path, file or image)",
+    )
+    group = parser.add_argument_group("running")
+    group.add_argument(
+        "--ray",
+        metavar="local|auto|ADDRESS",
+        help="run on Ray: a private instance, the cluster that this machine is in, or another",
+    )
+    group.add_argument(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="cores to use or, with --ray, actors (default: all that there is room for)",
+    )
+    group.add_argument(
+        "--shard",
+        type=_shard,
+        metavar="I/N",
+        help="do part I of N, counting from 0 or from 1; the parts share one output folder",
+    )
+    group.add_argument(
+        "--overwrite", action="store_true", help="delete the earlier results in OUT and start again"
+    )
+    group.add_argument("--quiet", action="store_true", help="show no progress")
+
+
+def archive_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of `run_archive` that the options stand for."""
+    names = ("include", "exclude", "path_column", "ray", "workers", "shard", "overwrite")
+    return {name: getattr(args, name) for name in names} | {"progress": not args.quiet}
+
+
+def finish(summary: "Summary") -> int:
+    """Print how the run went, and return its exit status."""
+    for name, reason in summary.first_failures:
+        print(f"failed: {name}: {reason}", file=sys.stderr)
+    print(summary)
+    return 1 if summary.failed else 0
+
+
+def job_arguments(words: Sequence[str]) -> list[str]:
+    """Turn a job script's `IN... OUT [OPTION...]` into a command's arguments.
+
+    `ray submit` passes its arguments through a shell unquoted, so a path arrives split at its
+    spaces. Paths on a cluster are absolute or URLs, which tells a new one from a loose piece.
+    """
+    joined: list[str] = []
+    for word in words:
+        continues = joined and re.match(rf"(--[a-z-]+=)?({_PATH})", joined[-1])
+        if continues and not re.match(f"{_PATH}|{_OPTION}", word):
+            joined[-1] += " " + word
+        else:
+            joined.append(word)
+    paths = next((n for n, word in enumerate(joined) if re.match(_OPTION, word)), len(joined))
+    if paths >= 2 and not any(re.match(r"-o$|--out(=|$)", word) for word in joined):
+        joined.insert(paths - 1, "--out")
+    return joined if "--ray" in {w.partition("=")[0] for w in joined} else [*joined, "--ray=auto"]
+
+
+_PATH = r"/|[a-z0-9]+://"
+_OPTION = r"--[a-z0-9]|-[oh]$"
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text.strip())):
+        raise argparse.ArgumentTypeError(f"expected I/N, such as 3/20, but got {text!r}")
+    return int(match[1]), int(match[2])
