@@ -304,3 +304,11 @@ def test_png_is_read_by_another_library(pixels):
     np.testing.assert_array_equal(
         Image.open(io.BytesIO(encode_png(pixels))), pixels.squeeze(), strict=True
     )
+
+
+@pytest.mark.parametrize(("colours", "width"), [(2, 8), (4, 131), (5, 9)])
+def test_palette_png(colours, width):
+    indices, palette = GREY[:, -width:, 0] % colours, RGB[50, 40 : 40 + colours]
+    before = indices.copy()
+    np.testing.assert_array_equal(read_image(encode_png(indices, palette)).pixels, palette[before])
+    np.testing.assert_array_equal(indices, before)
