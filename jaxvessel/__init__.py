@@ -7,6 +7,14 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that importing the package costs nothing and starts nothing.
 _HOMES = {
+    "segment_batch": "jaxvessel.fundus.segment",
+    "segment_iter": "jaxvessel.fundus.segment",
+    "Segmenter": "jaxvessel.fundus.segment",
+    "Segmentation": "jaxvessel.fundus.segment",
+    "segment_archive": "jaxvessel.fundus.task",
+    "train": "jaxvessel.fundus.train",
+    "demo": "jaxvessel.fundus.demo",
+    "load_model": "jaxvessel.models",
     "InputError": "jaxvessel.errors",
     "UsageError": "jaxvessel.errors",
 }

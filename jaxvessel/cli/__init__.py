@@ -10,6 +10,9 @@ from jaxvessel import __version__
 from jaxvessel.errors import InputError, UsageError
 
 _COMMANDS: list[str] = [
+    "demo",
+    "segment",
+    "train",
 ]
 
 

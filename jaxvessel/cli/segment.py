@@ -1,0 +1,39 @@
+"""`jaxvessel segment`."""
+
+import argparse
+from typing import Any
+
+from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
+
+_OPTIONS = ("model", "probabilities", "overlays", "fov", "threshold", "precision", "batch_size")
+
+
+def add_parser(commands: Any) -> None:
+    summary = "find the vessels in fundus photographs"
+    parser = commands.add_parser("segment", help=summary, description=summary.capitalize() + ".")
+    add_archive_options(parser)
+    add = parser.add_argument_group("segmenting").add_argument
+    add(
+        "--model",
+        default="default",
+        metavar="NAME|FILE",
+        help="default, accurate, liskowski, som, or a file from `jaxvessel train`",
+    )
+    add("--probabilities", action="store_true", help="also write 8-bit probability maps")
+    add("--overlays", action="store_true", help="also write each mask drawn on its photograph")
+    add("--fov", metavar="FOLDER", help="field-of-view masks, named like the photographs")
+    add("--threshold", type=float, metavar="P", help="cut at this probability, not the model's")
+    add(
+        "--precision",
+        choices=["float32", "float16", "bfloat16"],
+        help="default: float32 on a CPU, float16 on a GPU, bfloat16 on a TPU",
+    )
+    add("--batch-size", type=int, metavar="N", help="windows per call to the device")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from jaxvessel.fundus.task import segment_archive
+
+    options = {name: getattr(args, name) for name in _OPTIONS} | archive_keywords(args)
+    return finish(segment_archive(args.inputs, args.out, **options))

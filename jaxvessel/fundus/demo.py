@@ -1,0 +1,19 @@
+"""A first run that needs no data."""
+
+import os
+from pathlib import Path
+
+from jaxvessel.archive import Summary
+from jaxvessel.fundus.task import segment_archive
+
+
+def sample_photograph() -> Path:
+    """The CC0 fundus photograph, by Mikael Häggström, that comes with scikit-image."""
+    import skimage.data
+
+    return Path(skimage.data.data_dir) / "retina.jpg"
+
+
+def demo(out: str | os.PathLike[str] = "demo") -> Summary:
+    """Segment the sample photograph into `out`, with a probability map and an overlay."""
+    return segment_archive([sample_photograph()], out, probabilities=True, overlays=True)

@@ -1,0 +1,66 @@
+"""Turns index rows into training pictures, framed exactly as they will be in use."""
+
+from pathlib import Path
+
+import numpy as np
+
+from jaxvessel import io
+from jaxvessel.errors import InputError
+from jaxvessel.fundus.frame import read_frame, resize
+from jaxvessel.fundus.index import Row
+
+# The planes of an example, all uint8. `SCORED` is 255 where the labels count.
+RGB, INSIDE, SCORED, LABELS = slice(0, 3), 3, 4, slice(5, None)
+
+# Public-domain and CC0 pictures that come with scikit-image.
+_OTHER_THINGS = [
+    *("astronaut", "brick", "camera", "chelsea", "coffee", "coins", "grass", "gravel"),
+    *("immunohistochemistry", "rocket", "text"),
+]
+
+
+def read_example(row: Row, target: str, classes: int, diameter_px: tuple[int, int]) -> np.ndarray:
+    """uint8 (h, w, 5 + classes). A row without the target's labels has nothing scored."""
+    frame = read_frame(row.image).at_size(diameter_px)
+
+    def checked(path: Path, array: np.ndarray) -> np.ndarray:
+        if array.shape[:2] != frame.shape:
+            sizes = "{1}x{0}, but its photograph is {3}x{2}".format(*array.shape[:2], *frame.shape)
+            raise InputError(f"{path}: the picture is {sizes}")
+        return array
+
+    path = getattr(row, target)
+    scored = np.full(frame.shape, path is not None)
+    if row.fov:
+        scored &= checked(row.fov, io.read_mask(row.fov))
+    if path is None:
+        labels = classes * [np.zeros(frame.shape, bool)]
+    elif target == "av":
+        colours = checked(path, io.read_image(path).pixels)
+        if colours.shape[-1] != 3:
+            raise InputError(f"{path}: is grey, but arteries must be red and veins blue")
+        red, green, blue = np.moveaxis(colours > 127, -1, 0)
+        labels = [red | green, blue | green]  # a crossing is both
+        scored &= ~(red & blue)  # white is uncertain
+    else:
+        labels = [checked(path, io.read_mask(path))]
+        if row.dataset == "IOSTAR" and target == "vessels" and row.disc:
+            scored &= ~checked(row.disc, io.read_mask(row.disc))  # left unlabelled in this set
+    maps = [frame.inside, *(frame.take(plane) for plane in (scored, *labels))]
+    return np.dstack([frame.pixels, np.round(255.0 * np.dstack(maps)).astype(np.uint8)])
+
+
+def no_retina_examples(classes: int, diameter_px: tuple[int, int]) -> list[np.ndarray]:
+    """Pictures of other things, and noise. They teach a network to find nothing there."""
+    import skimage.data
+
+    random = np.random.default_rng(0)
+    pictures = [getattr(skimage.data, name)() for name in _OTHER_THINGS]
+    pictures += [random.integers(0, 256, (side, side, 3), np.uint8) for side in (200, 600)]
+    examples = []
+    for picture, side in zip(pictures, np.linspace(*diameter_px, len(pictures)), strict=True):
+        example = np.zeros((int(side), int(side), 5 + classes), np.uint8)
+        example[..., RGB] = resize(np.atleast_3d(picture), example.shape)
+        example[..., [INSIDE, SCORED]] = 255
+        examples.append(example)
+    return examples

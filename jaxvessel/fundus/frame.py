@@ -1,0 +1,189 @@
+"""A photograph cut to its field of view at a working size, and the way back."""
+
+import os
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+
+from jaxvessel import io
+from jaxvessel.errors import InputError
+from jaxvessel.fundus.field import find_outline, trace_field
+from jaxvessel_kernels.enlarge import enlarge
+
+LARGEST_PX = 1024  # a frame's longer side; larger fields are reduced to it
+SMALLEST_PX = 32
+_HALVE_TO_PX = 1100  # a photograph is halved while its shorter side keeps this many pixels
+
+Picture = str | os.PathLike[str] | bytes | np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The part of a photograph that holds retina.
+
+    Attributes:
+        name: Names the photograph in errors.
+        pixels: uint8 RGB (h, w, 3), at the photograph's own scale or reduced to `LARGEST_PX`.
+        inside: bool (h, w), the field of view.
+        box: The (top, left, height, width) that it covers, in the photograph's pixels.
+        shape: The photograph's (height, width).
+        supplied: The field of view that the user gave, at the photograph's size.
+        pixel_size_um: The photograph's pixel size, if its file states one.
+        laterality: The eye, if the file states it.
+    """
+
+    name: str
+    pixels: np.ndarray
+    inside: np.ndarray
+    box: tuple[int, int, int, int]
+    shape: tuple[int, int]
+    supplied: np.ndarray | None = None
+    pixel_size_um: float | None = None
+    laterality: str | None = None
+
+    @property
+    def scale(self) -> float:
+        """Pixels of the photograph for each pixel of the frame."""
+        return max(self.box[2:]) / max(self.inside.shape)
+
+    def at_size(self, diameter_px: tuple[int, int]) -> "Frame":
+        """The frame with its longer side brought into this range."""
+        longer = max(self.inside.shape)
+        wanted = min(max(longer, diameter_px[0]), diameter_px[1])
+        if wanted == longer:
+            return self
+        shape = _scaled(self.inside.shape, wanted / longer)
+        inside = resize(self.inside.view(np.uint8) * np.uint8(255), shape) > 127
+        return replace(self, pixels=resize(self.pixels, shape), inside=inside)
+
+    def take(self, values: np.ndarray) -> np.ndarray:
+        """A (height, width) map of the photograph, averaged onto the frame as float32 (h, w)."""
+        top, left, height, width = self.box
+        part = values[top : top + height, left : left + width].astype(np.float32)
+        part = np.pad(part, [(0, height - part.shape[0]), (0, width - part.shape[1])], "edge")
+        method = cv2.INTER_AREA if self.scale >= 1 else cv2.INTER_LINEAR
+        return cv2.resize(part, self.inside.shape[::-1], interpolation=method)
+
+    def restore(self, values: np.ndarray) -> np.ndarray:
+        """A (h, w) map of the frame as float32 at the photograph's size, zero outside the field."""
+        return self._restore(values, np.float32, 0)
+
+    def restore_mask(self, values: np.ndarray, level: float = 0.5) -> np.ndarray:
+        """`restore(values) >= level` for a level above zero, several times as fast."""
+        return self._restore(values, np.bool_, level)
+
+    def restore_field(self) -> np.ndarray:
+        """The field of view at the photograph's size."""
+        return self._restore(self.inside, np.bool_, 0) if self.supplied is None else self.supplied
+
+    def _restore(self, values: np.ndarray, dtype: type, level: float) -> np.ndarray:
+        out: np.ndarray = np.zeros(self.shape, dtype)
+        floor = max(np.float32(level), np.finfo(np.float32).tiny)
+        top, left, height, width = self.box
+        part = out[top : top + height, left : left + width]
+        if values.shape == (height, width) == part.shape:
+            part[...] = values >= floor if dtype is np.bool_ else values
+        else:
+            enlarge(np.ascontiguousarray(values, np.float32), self.box, out, floor)
+        if self.supplied is not None:
+            out *= self.supplied
+        return out
+
+
+def read_frame(picture: Picture, fov: Picture | None = None, *, name: str | None = None) -> Frame:
+    """Read a photograph and find its field of view, unless a mask of it is given."""
+    if name is None:
+        name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else "image"
+    supplied = None if fov is None else _read_field(fov, name)
+    image = _read(picture, name, _HALVE_TO_PX)
+    if min(image.shape) < SMALLEST_PX:
+        size = "{1}x{0}".format(*image.shape)
+        raise InputError(f"{name}: {size} pixels is too small; each side needs {SMALLEST_PX}")
+    if supplied is not None and supplied.shape != image.shape:
+        sizes = "{1}x{0}, but the photograph is {3}x{2}".format(*supplied.shape, *image.shape)
+        raise InputError(f"{name}: the field-of-view mask is {sizes}")
+    frame = _frame(image, supplied, name)
+    if image.pixels.shape[:2] != image.shape and max(frame.inside.shape) < 0.9 * LARGEST_PX:
+        frame = _frame(_read(picture, name, None), supplied, name)  # a small field, a large canvas
+    return frame
+
+
+def resize(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Resize (h, w) or (h, w, channels). Halving first stops aliasing, and both steps are fast."""
+    height, width = shape[:2]
+    while array.shape[0] >= 2 * height and array.shape[1] >= 2 * width:
+        half = ((array.shape[1] + 1) // 2, (array.shape[0] + 1) // 2)
+        array = cv2.resize(array, half).reshape(*half[::-1], *array.shape[2:])
+    if array.shape[:2] == (height, width):
+        return array
+    return cv2.resize(array, (width, height)).reshape(height, width, *array.shape[2:])
+
+
+def _scaled(shape: tuple[int, ...], factor: float) -> tuple[int, int]:
+    return max(1, round(shape[0] * factor)), max(1, round(shape[1] * factor))
+
+
+def _read(picture: Picture, name: str, min_side_px: int | None) -> io.Image:
+    """Decode, and halve any format as the JPEG decoder would, so that all give the same frame."""
+    if not isinstance(picture, str | os.PathLike | bytes):
+        pixels = io.as_pixels(picture, name)
+        image = io.Image(pixels, (pixels.shape[0], pixels.shape[1]))
+    else:
+        image = io.read_image(picture, name=name, min_side_px=min_side_px)
+    pixels = image.pixels
+    while min_side_px and (min(pixels.shape[:2]) + 1) // 2 >= min_side_px:
+        height, width = pixels.shape[:2]
+        if height % 2 or width % 2:
+            pixels = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
+        pixels = resize(pixels, ((height + 1) // 2, (width + 1) // 2))
+    return replace(image, pixels=pixels)
+
+
+def _read_field(fov: Picture, name: str) -> np.ndarray:
+    label = f"{name}: its field-of-view mask"
+    if isinstance(fov, np.ndarray):
+        grey = fov if fov.ndim == 2 else io.as_pixels(fov, label).max(-1)
+        mask = grey > grey.max(initial=0) / 2
+    else:
+        mask = io.read_mask(fov, name=label if isinstance(fov, bytes) else None)
+    if not mask.any():
+        raise InputError(f"{label} is empty")
+    return mask
+
+
+def _frame(image: io.Image, supplied: np.ndarray | None, name: str) -> Frame:
+    size = np.array(image.pixels.shape[1::-1])  # (x, y), as are `low` and `high`
+    factor = round(image.shape[0] / image.pixels.shape[0])
+    try:
+        outline = find_outline(image.pixels) if supplied is None else None
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    if outline:
+        low = np.maximum((outline.hull.min(0) - outline.slack) * size, 0).astype(int)
+        high = np.minimum(np.ceil((outline.hull.max(0) + outline.slack) * size), size).astype(int)
+    else:
+        assert supplied is not None
+        x, y, w, h = cv2.boundingRect(supplied.view(np.uint8))
+        low, high = np.array([x, y]) // factor, -(np.array([x + w, y + h]) // -factor)
+    pixels = image.pixels[low[1] : high[1], low[0] : high[0]]
+    pixels = resize(pixels, _scaled(pixels.shape, min(1, LARGEST_PX / max(pixels.shape))))
+    if outline:
+        stretch = size / (high - low)
+        hull = (outline.hull - low / size) * stretch
+        inside = trace_field(pixels, replace(outline, hull=hull, slack=outline.slack * stretch))
+        if tuple(high - low) == inside.shape[::-1]:
+            # Cut tightly, so that where the field lies on its canvas changes nothing.
+            x, y, w, h = cv2.boundingRect(inside.view(np.uint8))
+            pixels, inside = pixels[y : y + h, x : x + w], inside[y : y + h, x : x + w]
+            low, high = low + np.array([x, y]), low + np.array([x + w, y + h])
+    else:
+        inside = np.empty(pixels.shape[:2], bool)
+    if pixels.shape[-1] == 1:
+        pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
+    left, top, width, height = (int(factor * value) for value in (*low, *(high - low)))
+    box = (top, left, height, width)
+    frame = Frame(
+        name, pixels, inside, box, image.shape, supplied, image.pixel_size_um, image.laterality
+    )
+    return frame if supplied is None else replace(frame, inside=frame.take(supplied) > 0)

@@ -1,0 +1,49 @@
+"""The index CSV, which lists photographs and their labels for training and scoring."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxvessel.errors import InputError
+from jaxvessel.io.tables import cell, find_column, read_table
+
+_FILES = ("image", "fov", "vessels", "vessels2", "av", "disc")
+_SPLITS = {"training": "train", "testing": "test"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One photograph. `cells` holds every column as it was typed."""
+
+    dataset: str
+    split: str
+    image: Path
+    fov: Path | None = None
+    vessels: Path | None = None
+    vessels2: Path | None = None
+    av: Path | None = None
+    disc: Path | None = None
+    cells: dict[str, str] = field(default_factory=dict, compare=False)
+
+
+def read_index(path: str | os.PathLike[str]) -> list[Row]:
+    """Read an index. Paths are relative to its folder; with no `split` column, all is `train`."""
+    table = read_table(path, ["image"])
+    has_splits = find_column(table.columns, "split") is not None
+    rows: list[Row] = []
+    splits: dict[Path, str] = {}
+    for line, cells in table.rows:
+        where = f"{os.fspath(path)}, line {line}"
+        files = {
+            column: Path(path).parent / text.replace("\\", "/")
+            for column in _FILES
+            if (text := cell(cells, column))
+        }
+        split = cell(cells, "split").lower() if has_splits else "train"
+        split = _SPLITS.get(split, split)
+        if "image" not in files or not split:
+            raise InputError(f"{where}: the {'image' if split else 'split'} cell is empty")
+        if splits.setdefault(files["image"], split) != split:
+            raise InputError(f"{where}: {files['image'].name} is in two splits")
+        rows.append(Row(cell(cells, "dataset") or "all", split, cells=cells, **files))
+    return rows

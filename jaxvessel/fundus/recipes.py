@@ -1,0 +1,95 @@
+"""How each shipped U-Net is trained."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_WINDOWS_PX = [560, 768, 1024]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a training run, but for the data and the seed.
+
+    Attributes:
+        target: The index column to learn: `vessels`, `av` or `disc`.
+        architecture: The network.
+        diameter_px: A field of view is resized into this range, in training and in use.
+        steps: Optimiser steps.
+        batch_size: Crops in a step.
+        crop_px: Their side.
+        learning_rate: The peak.
+        weight_decay: Decoupled, on kernels.
+        zoom: The range by which crops are enlarged.
+        degradation: How often crops are made to look like another camera's; 1 is usual.
+        shares: How often each `dataset` is drawn. One that is not named has a share of 1.
+        no_retina_share: The share of crops from pictures of other things, which hold no target.
+        teacher: A model to imitate, which also labels the photographs that have no labels.
+    """
+
+    target: str
+    architecture: dict[str, Any]
+    diameter_px: tuple[int, int]
+    steps: int
+    batch_size: int = 32
+    crop_px: int = 192
+    learning_rate: float = 4e-3
+    weight_decay: float = 0.05
+    zoom: tuple[float, float] = (0.65, 1.4)
+    degradation: float = 1.0
+    shares: dict[str, float] = field(default_factory=dict)
+    no_retina_share: float = 0.0
+    teacher: str | None = None
+
+
+def _unet(widths: list[int], down: list[int], up: list[int], **options: Any) -> dict[str, Any]:
+    shape = {"widths": widths, "convs_down": down, "convs_up": up, "windows_px": _WINDOWS_PX}
+    return {"name": "unet", "channels": 3, "classes": 1, "local_contrast": True, **shape, **options}
+
+
+# ORVS is drawn less because its labels are thinner than those of the other sets.
+_VESSEL_SHARES = {
+    **{"DRIVE": 4.0, "STARE": 1.5, "CHASE_DB1": 1.5, "HRF": 2.0},
+    **{"TONGREN": 1.0, "ORVS": 0.5, "IOSTAR": 0.7, "DRISHTI": 0.7, "DRIONS": 0.5},
+}
+
+RECIPES = {
+    "default": Recipe(
+        "vessels",
+        _unet([16, 32, 64, 64], [2, 2, 2, 2], [2, 2, 2]),
+        (512, 1024),
+        steps=30_000,
+        shares=_VESSEL_SHARES,
+        no_retina_share=0.03,
+        teacher="accurate",
+    ),
+    "accurate": Recipe(
+        "vessels",
+        _unet([32, 64, 96, 128], [2, 2, 2, 2], [2, 2, 2], passes=2),
+        (512, 1024),
+        steps=12_000,
+        shares=_VESSEL_SHARES,
+        no_retina_share=0.03,
+    ),
+    "av": Recipe(
+        "av",
+        _unet([16, 32, 64, 96, 128], [2, 2, 2, 2, 4], [2, 2, 2, 2], classes=2, windows_px=[768]),
+        (768, 768),
+        steps=8_000,
+        batch_size=8,
+        crop_px=416,
+        zoom=(0.75, 1.3),
+        degradation=0.7,
+        shares={"DRIVE": 1.5, "IOSTAR": 0.6},
+    ),
+    "disc": Recipe(
+        "disc",
+        _unet([16, 32, 48, 64, 64], [1, 2, 2, 2, 2], [1, 1, 1, 1], windows_px=[384]),
+        (384, 384),
+        steps=4_000,
+        batch_size=12,
+        crop_px=288,
+        zoom=(0.6, 1.4),
+        shares={"DRISHTI": 2.0, "DRIONS": 2.0},
+        no_retina_share=0.03,
+    ),
+}

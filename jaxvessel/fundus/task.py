@@ -1,0 +1,130 @@
+"""Vessel segmentation as a task of the archive runner."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from jaxvessel import io
+from jaxvessel.archive import Column, Input, Output, Summary, Task, run_archive
+from jaxvessel.errors import UsageError
+from jaxvessel.fundus.overlay import overlay
+from jaxvessel.models import Model, load_model
+
+_COLUMNS = [
+    Column("width_px", int, "px", "Width of the photograph, the right way up"),
+    Column("height_px", int, "px", "Height of the photograph, the right way up"),
+    Column("fov_diameter_px", int, "px", "Longer side of the box around the field of view"),
+    Column("vessel_share", float, "", "Share of the field of view that is vessel"),
+    Column("laterality", str, "", "The eye, where the file states it"),
+]
+
+
+@dataclass
+class SegmentTask(Task):
+    """See `segment_archive`. It carries its model, so workers need no copy of the file."""
+
+    model: Model
+    probabilities: bool = False
+    overlays: bool = False
+    fov: str | None = None
+    threshold: float | None = None
+    precision: str | None = None
+    batch_size: int | None = None
+
+    name = "segment"
+
+    def columns(self) -> Sequence[Column]:
+        return _COLUMNS
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "model": self.model.checksum,
+            "threshold": self.threshold or self.model.threshold,
+            "precision": self.precision or "auto",
+            "probabilities": self.probabilities,
+            "overlays": self.overlays,
+            "supplied_fov": self.fov is not None,
+        }
+
+    def companions(self) -> dict[str, str | None]:
+        return {"fov": self.fov}
+
+    def start(self, cores: int) -> Callable[[Input], Output]:
+        from jaxvessel.fundus.segment import Segmenter
+
+        cv2.setNumThreads(1)  # each core already has a photograph of its own
+        self._segmenter = Segmenter(
+            self.model,
+            threshold=self.threshold,
+            precision=self.precision,
+            batch_size=self.batch_size,
+        )
+        return self._process
+
+    def threads(self, cores: int) -> int:
+        return self._segmenter.threads(cores)
+
+    def _process(self, item: Input) -> Output:
+        content, fov = item.read(), item.companions.get("fov")
+        result = self._segmenter(content, fov.read() if fov else None, name=item.name)
+        pictures = {"masks": result.mask}
+        if self.probabilities:
+            pictures["probabilities"] = cv2.convertScaleAbs(result.probability, alpha=255)
+        if self.overlays:
+            pixels = io.read_image(content, name=item.name).pixels
+            pictures["overlays"] = overlay(pixels, result.mask)
+        frame = result.frame
+        row = {
+            "width_px": frame.shape[1],
+            "height_px": frame.shape[0],
+            "fov_diameter_px": round(
+                frame.scale * max(cv2.boundingRect(frame.inside.view(np.uint8))[2:])
+            ),
+            "vessel_share": round(result.vessel_share, 5),
+            "laterality": frame.laterality,
+        }
+        files = {f"{kind}/{item.name}.png": io.encode_png(p) for kind, p in pictures.items()}
+        return Output(row, files)
+
+
+def segment_archive(
+    inputs: Any,
+    out: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Model = "default",
+    *,
+    probabilities: bool = False,
+    overlays: bool = False,
+    fov: str | os.PathLike[str] | None = None,
+    threshold: float | None = None,
+    precision: str | None = None,
+    batch_size: int | None = None,
+    **archive_options: Any,
+) -> Summary:
+    """Segment every photograph in an archive into the folder `out`. A second run resumes.
+
+    A file that cannot be used gets a `failed` row in `results.csv` and stops nothing.
+
+    Args:
+        inputs: Files, folders, zip or tar archives, CSV lists or URLs.
+        out: The output folder or URL.
+        model: A shipped model's name, a model file or a `Model`.
+        probabilities: Also write `probabilities/NAME.png`.
+        overlays: Also write `overlays/NAME.png`.
+        fov: A folder of field-of-view masks named like the photographs.
+        threshold: Replaces the model's own.
+        precision: "float32", "float16" or "bfloat16". By default it suits the device.
+        batch_size: Windows per call to the device. By default it suits the device.
+        **archive_options: `ray`, `workers`, `shard` and the rest, as for `run_archive`.
+    """
+    loaded = load_model(model)
+    if loaded.about.get("target", "vessels") != "vessels":
+        raise UsageError(f"{model}: this model finds {loaded.about['target']!r}, not vessels")
+    if threshold is not None and not 0 < threshold < 1:
+        raise UsageError(f"the threshold must be between 0 and 1, not {threshold}")
+    folder = None if fov is None else os.fspath(fov)
+    task = SegmentTask(loaded, probabilities, overlays, folder, threshold, precision, batch_size)
+    return run_archive(task, inputs, out, **archive_options)

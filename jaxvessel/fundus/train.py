@@ -1,0 +1,230 @@
+"""Trains a U-Net on labelled photographs, from nothing or from another model."""
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+from jaxvessel import metrics
+from jaxvessel.engine import runtime
+from jaxvessel.errors import UsageError
+from jaxvessel.fundus.examples import INSIDE, LABELS, RGB, SCORED, no_retina_examples, read_example
+from jaxvessel.fundus.index import Row, read_index
+from jaxvessel.fundus.recipes import RECIPES, Recipe
+from jaxvessel.models import Model, load_model, save_model
+from jaxvessel.models.networks import load_network, new_network, weights_of
+from jaxvessel.training import fit, muon, training_dtype
+from jaxvessel.training.camera import degrade
+from jaxvessel.training.crops import Pool, draw_crop, make_pool
+
+_EXACT_SHARE = 0.4
+_VALIDATION_CROPS = 256
+_FINE_TUNING = {"steps": 400, "batch_size": 8, "learning_rate": 5e-4, "shares": {}, "teacher": None}
+_log = logging.getLogger(__name__)
+
+
+def train(
+    index: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    recipe: str | Recipe | None = None,
+    start_from: str | os.PathLike[str] | Model | None = None,
+    datasets: list[str] | None = None,
+    validation_share: float = 0.1,
+    seed: int = 0,
+    progress: bool = True,
+    **changes: Any,
+) -> Model:
+    """Train on the `train` rows of an index CSV, and write the model file `out`.
+
+    An interrupted run resumes from `OUT.checkpoint` when it is started again.
+
+    Args:
+        index: Lists photographs and their labels.
+        out: The model file to write.
+        recipe: A name in `RECIPES`, or a `Recipe`. By default "default".
+        start_from: A model to fine-tune, with its own recipe made short and gentle.
+        datasets: Use only these values of the index's `dataset` column.
+        validation_share: The share of each dataset's rows that is held back to score the run and
+            choose the threshold. With 0, the threshold is chosen on the rows that were trained on.
+        seed: Seeds the weights, the crops and the rows held back.
+        progress: Show a progress bar, if there is a terminal.
+        **changes: Fields of the recipe to change, such as `steps`.
+    """
+    runtime.prepare()
+    parent = None if start_from is None else load_model(start_from)
+    recipe = replace(_choose_recipe(recipe, parent), **changes)
+    fitted, held, unlabelled = _choose_rows(index, recipe, datasets, validation_share, seed)
+    network = load_network(parent) if parent else new_network(recipe.architecture, seed)
+    _check_recipe(recipe, network.step_px)
+    teacher = load_model(recipe.teacher) if recipe.teacher else None
+    teacher_graph, teacher_state = nnx.split(load_network(teacher)) if teacher else (None, None)
+    _log.info("Training on %d labelled photographs, validating on %d", len(fitted), len(held))
+    pool = _pool(fitted + unlabelled, recipe, recipe.no_retina_share)
+    judged = jax.device_put(_pool(held or fitted, recipe, 0))
+
+    def loss(network: Any, data: Any, key: Array) -> Array:
+        image, inside, labels, weight = _batch(data[0], key, recipe, _EXACT_SHARE)
+        if teacher_graph is not None:
+            taught = jax.nn.sigmoid(_logits(nnx.merge(teacher_graph, data[1]), image, inside))
+            labels = taught + weight / 2 * (labels - taught)
+            weight = inside[..., None].astype(jnp.float32)
+        return _loss(_logits(network, image, inside), labels, weight, recipe.target)
+
+    @nnx.jit
+    def trial(network: Any, pool: Pool, key: Array) -> tuple[Array, Array, Array]:
+        image, inside, labels, weight = _batch(pool, key, replace(recipe, degradation=0), 1)
+        scored = jnp.broadcast_to(weight > 0.5, labels.shape)
+        return jax.nn.sigmoid(_logits(network, image, inside)), labels > 0.5, scored
+
+    def validate(network: Any) -> dict[str, float]:
+        crops = min(_VALIDATION_CROPS, 16 * len(held or fitted))
+        keys = jax.random.split(jax.random.key(0), -(crops // -recipe.batch_size))
+        trials = (jax.device_get(trial(network, judged, key)) for key in keys)
+        ranking = metrics.pool([metrics.ranking(*arrays) for arrays in trials])
+        threshold = float(np.clip(np.nan_to_num(ranking.best_threshold("dice"), nan=0.5), 0.2, 0.8))
+        return {"auc": ranking.roc_auc, "dice": ranking.at(threshold).dice, "threshold": threshold}
+
+    about = {
+        "target": recipe.target,
+        "recipe": asdict(replace(recipe, teacher=teacher.checksum if teacher else None)),
+        "seed": seed,
+        "started_from": parent.checksum if parent else None,
+        "trained_on": dict(Counter(row.dataset for row in fitted)),
+        "unlabelled": dict(Counter(row.dataset for row in unlabelled)),
+        "validated_on": dict(Counter(row.dataset for row in held)),
+    }
+    checkpoint = Path(f"{os.fspath(out)}.checkpoint")
+    history = fit(
+        network,
+        loss,
+        (pool, teacher_state),
+        optimizer=muon(recipe.learning_rate, recipe.steps, recipe.weight_decay),
+        steps=recipe.steps,
+        seed=seed,
+        checkpoint=checkpoint,
+        identity=hashlib.sha256(repr(about).encode()).hexdigest() + _digest(pool.pixels),
+        validate=validate,
+        progress=progress,
+    )
+    model = Model(
+        recipe.architecture,
+        weights_of(network),
+        {"diameter_px": list(recipe.diameter_px)},
+        round(history[-1]["threshold"], 3),
+        about | {"history": history},
+    )
+    save_model(model, out)
+    checkpoint.unlink()
+    return model
+
+
+def _digest(array: np.ndarray) -> str:
+    return hashlib.sha256(array.data).hexdigest()
+
+
+def _choose_recipe(recipe: str | Recipe | None, parent: Model | None) -> Recipe:
+    if parent is None:
+        if isinstance(recipe, str) and recipe not in RECIPES:
+            raise UsageError(f"there is no recipe {recipe!r}; choose from {', '.join(RECIPES)}")
+        return recipe if isinstance(recipe, Recipe) else RECIPES[recipe or "default"]
+    if recipe is not None:
+        raise UsageError("a model that is fine-tuned brings its own recipe; give only one of them")
+    if parent.architecture.get("name") != "unet" or "diameter_px" not in parent.preprocessing:
+        raise UsageError("only a fundus U-Net can be fine-tuned: default, accurate, av or disc")
+    return Recipe(**parent.about["recipe"] | _FINE_TUNING | {"architecture": parent.architecture})
+
+
+def _check_recipe(recipe: Recipe, step_px: int) -> None:
+    if min(recipe.steps, recipe.batch_size, recipe.learning_rate) <= 0:
+        raise UsageError("steps, batch size and learning rate must be above zero")
+    if recipe.crop_px < 32 or recipe.crop_px % step_px:
+        raise UsageError(f"crops must be at least 32 pixels wide, and a multiple of {step_px}")
+
+
+def _choose_rows(
+    index: str | os.PathLike[str],
+    recipe: Recipe,
+    datasets: list[str] | None,
+    validation_share: float,
+    seed: int,
+) -> tuple[list[Row], list[Row], list[Row]]:
+    """The rows to fit, to validate on, and for the teacher to label."""
+    if not 0 <= validation_share < 1:
+        raise UsageError(f"the validation share must be from 0 to under 1, not {validation_share}")
+    rows = [row for row in read_index(index) if row.split == "train"]
+    if unknown := set(datasets or []) - {row.dataset for row in rows}:
+        raise UsageError(f"{index}: no train rows in the dataset {', '.join(sorted(unknown))}")
+    rows = [row for row in rows if not datasets or row.dataset in datasets]
+    labelled = [row for row in rows if getattr(row, recipe.target)]
+    if not labelled:
+        raise UsageError(f"{index}: no train row has labels in the column {recipe.target!r}")
+    fitted, held = [], []
+    for dataset in dict.fromkeys(row.dataset for row in labelled):
+        group = [row for row in labelled if row.dataset == dataset]
+        order = np.random.default_rng(seed).permutation(len(group))
+        count = min(len(group) - 1, int(np.ceil(validation_share * len(group))))
+        held += [group[i] for i in sorted(order[:count])]
+        fitted += [group[i] for i in sorted(order[count:])]
+    unlabelled = [row for row in rows if recipe.teacher and not getattr(row, recipe.target)]
+    return fitted, held, unlabelled
+
+
+def _pool(rows: list[Row], recipe: Recipe, no_retina_share: float) -> Pool:
+    classes, diameter_px = recipe.architecture["classes"], recipe.diameter_px
+    read = partial(read_example, target=recipe.target, classes=classes, diameter_px=diameter_px)
+    with ThreadPoolExecutor(runtime.usable_cores()) as threads:
+        pictures = list(threads.map(read, rows))
+    sizes = Counter(row.dataset for row in rows)
+    shares = [recipe.shares.get(row.dataset, 1) / sizes[row.dataset] for row in rows]
+    if no_retina_share:
+        others = no_retina_examples(classes, diameter_px)
+        shares += len(others) * [sum(shares) * no_retina_share / len(others)]
+        pictures += others
+    return make_pool(pictures, shares)
+
+
+def _batch(
+    pool: Pool, key: Array, recipe: Recipe, exact_share: float
+) -> tuple[Array, Array, Array, Array]:
+    """Images (n, s, s, 3), fields (n, s, s), labels (n, s, s, classes), weights (n, s, s, 1)."""
+
+    def example(key: Array) -> tuple[Array, Array, Array, Array]:
+        where, look, rim = jax.random.split(key, 3)
+        crop = draw_crop(
+            pool, where, side_px=recipe.crop_px, zoom=recipe.zoom, exact_share=exact_share
+        )
+        image = crop[..., RGB]
+        image = degrade(image, look, recipe.degradation) if recipe.degradation else image
+        # A supplied mask may lie a little inside or outside of the one that would be found.
+        inside = crop[..., INSIDE] > jax.random.uniform(rim, minval=1, maxval=254)
+        weight = crop[..., SCORED] / 255 * inside
+        return image, inside, crop[..., LABELS] / 255, weight[..., None]
+
+    return jax.vmap(example)(jax.random.split(key, recipe.batch_size))
+
+
+def _logits(network: Any, image: Array, inside: Array) -> Array:
+    return jax.vmap(partial(network, dtype=training_dtype()))(image, inside)
+
+
+def _loss(logits: Array, labels: Array, weight: Array, target: str) -> Array:
+    errors = optax.sigmoid_binary_cross_entropy(logits, labels)
+    if target == "av":
+        # Telling the two apart is the hard part, and background would drown it.
+        lead = labels[..., :1] - labels[..., 1:]
+        gap = logits[..., :1] - logits[..., 1:]
+        errors += abs(lead) * optax.sigmoid_binary_cross_entropy(gap, (lead > 0).astype(gap.dtype))
+    return (errors * weight).mean() / (weight.mean() + 1e-6)

@@ -1,0 +1,70 @@
+"""Random rotated crops from pictures of mixed sizes, drawn on the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxvessel.errors import UsageError
+
+MAX_PIXELS = 2**31 - 1  # indices are int32
+
+
+class Pool(NamedTuple):
+    """Pictures laid end to end, so that no memory goes on padding."""
+
+    pixels: np.ndarray  # uint8 (total, planes)
+    starts: np.ndarray  # int32 (pictures,)
+    shapes: np.ndarray  # int32 (pictures, 2)
+    log_shares: np.ndarray  # float32 (pictures,)
+
+
+def make_pool(pictures: Sequence[np.ndarray], shares: Sequence[float]) -> Pool:
+    """Pool uint8 (height, width, planes) pictures, to be drawn in proportion to `shares`."""
+    shapes = np.array([picture.shape[:2] for picture in pictures])
+    sizes = shapes.prod(1)
+    if sizes.sum() > MAX_PIXELS:
+        raise UsageError(f"{sizes.sum():,} training pixels are over the limit of {MAX_PIXELS:,}")
+    pixels = np.concatenate([picture.reshape(-1, picture.shape[-1]) for picture in pictures])
+    starts = (sizes.cumsum() - sizes).astype(np.int32)
+    return Pool(pixels, starts, shapes.astype(np.int32), np.log(shares, dtype=np.float32))
+
+
+def draw_crop(
+    pool: Pool, key: Array, *, side_px: int, zoom: tuple[float, float], exact_share: float
+) -> Array:
+    """One crop, float32 (side_px, side_px, planes) on the pool's scale, zero off the picture.
+
+    A share of crops is only mirrored and turned by right angles. Interpolation softens a picture,
+    and a network that never saw a sharp one would be surprised in use.
+    """
+    which, rest = jax.random.split(key)
+    index = jax.random.categorical(which, pool.log_shares)
+    start, shape = jnp.asarray(pool.starts)[index], jnp.asarray(pool.shapes)[index]
+    u = jax.random.uniform(rest, (7,))
+    exact = u[0] < exact_share
+    angle = jnp.where(exact, jnp.floor(4 * u[1]) / 4, u[1]) * 2 * jnp.pi
+    scale = jnp.where(exact, 1, 1 / (zoom[0] * (zoom[1] / zoom[0]) ** u[2]))
+    stretch = jnp.where(exact, 1, jnp.exp(0.25 * (u[3] - 0.5))) * jnp.where(u[4] < 0.5, -1, 1)
+    # Centres fill an ellipse, as a field of view does, and come near enough to see its rim.
+    radii = jnp.maximum(shape / 2 - side_px / 6, 0.2 * shape) * jnp.sqrt(u[5])
+    bearing = 2 * jnp.pi * u[6]
+    centre = jnp.round(shape / 2 + radii * jnp.stack([jnp.sin(bearing), jnp.cos(bearing)]))
+
+    steps = (jnp.arange(side_px, dtype=jnp.float32) - side_px // 2) * scale
+    down, across = steps[:, None], steps[None, :] * stretch
+    y = centre[0] + jnp.cos(angle) * down - jnp.sin(angle) * across
+    x = centre[1] + jnp.sin(angle) * down + jnp.cos(angle) * across
+    y, x = jnp.where(exact, jnp.round(y), y), jnp.where(exact, jnp.round(x), x)
+
+    def corner(row: Array, column: Array) -> Array:
+        weight = (1 - abs(y - row)) * (1 - abs(x - column))
+        within = (row >= 0) & (row < shape[0]) & (column >= 0) & (column < shape[1])
+        flat = jnp.where(within, row.astype(jnp.int32) * shape[1] + column.astype(jnp.int32), 0)
+        return jnp.asarray(pool.pixels)[start + flat] * (weight * within)[..., None]
+
+    top, left = jnp.floor(y), jnp.floor(x)
+    return jnp.asarray(sum(corner(top + i, left + j) for i in (0, 1) for j in (0, 1)))
