@@ -1,0 +1,1 @@
+"""Neuron segmentation for electron microscopy."""

@@ -1,0 +1,118 @@
+"""The region graph: a node for each fragment, an edge for each pair that shares a face."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxvessel_kernels import em_graph
+from jaxvessel_kernels.em_graph import SIZE, SUMS
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in order of id and edges in order of nodes, so that equal graphs have equal arrays.
+
+    `jaxvessel_kernels.em_graph` describes the rows.
+    """
+
+    channels: tuple[str, ...]  # "boundary" comes first
+    ids: np.ndarray  # uint64 (N,)
+    nodes: np.ndarray  # int64 (N, row)
+    pairs: np.ndarray  # int64 (E, 2): positions in `ids`, lower first
+    edges: np.ndarray  # int64 (E, row)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Voxels in each node."""
+        return self.nodes[:, SIZE]
+
+    def node_means(self, channel: str) -> np.ndarray:
+        return self.nodes[:, SUMS + self.channels.index(channel)] / (255 * self.sizes)
+
+
+def renumber(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
+    """Fill int32 `dense` with numbers from 0, and return uint64 ids with ids[dense] == labels."""
+    table = em_graph.renumber(labels.view(f"u{labels.itemsize}"), dense)
+    table = table[table[:, 0] != 0]
+    ids = np.zeros(len(table) + 1, np.uint64)
+    ids[table[:, 1]] = table[:, 0]
+    return ids
+
+
+def build_graph(
+    fragments: np.ndarray,
+    channels: dict[str, np.ndarray],
+    *,
+    brief: bool = False,
+    rim: Sequence[tuple[int, int]] = ((0, 0),) * 3,
+) -> Graph:
+    """The graph of a volume, or one block's share of it.
+
+    fragments: non-negative integers (Z, Y, X). Label 0 belongs to no node.
+    channels: uint8 (Z, Y, X) by name, with "boundary" first.
+    brief: keep only sizes and sums, which is all that the mean-boundary policy reads.
+    rim: for each axis, 1 where `fragments` starts or ends with a layer of the next block.
+        The channels have no rim.
+
+    A volume one voxel deep is a section, whose z faces are no outer border.
+    """
+    shape = tuple(n - low - high for n, (low, high) in zip(fragments.shape, rim, strict=True))
+    if any(channel.shape != shape or channel.dtype != np.uint8 for channel in channels.values()):
+        raise ValueError(f"every channel must be uint8 and of shape {shape}")
+    margins = (int(len(fragments) > 1), 1, 1)
+    padded = np.zeros([n + 2 * m for n, m in zip(shape, margins, strict=True)], np.int32)
+    filled = tuple(
+        slice(m - low, m + n + high) for n, m, (low, high) in zip(shape, margins, rim, strict=True)
+    )
+    ids = renumber(fragments, padded[filled])
+
+    nodes = np.zeros((len(ids), em_graph.row_length(len(channels), brief=brief)), np.int64)
+    values = np.stack(list(channels.values())).reshape(len(channels), -1)
+    table, edges = em_graph.scan(padded, values, nodes)
+    keys, numbers = table[table[:, 0] != 0].astype(np.int64).T
+    pairs = np.empty((len(keys), 2), np.int64)
+    pairs[numbers] = np.stack([keys >> 32, keys & 0xFFFFFFFF], axis=1) - 1
+    return _sum_by_id(tuple(channels), ids[1:], nodes[1:], pairs, edges[: len(pairs)])
+
+
+def add_graphs(graphs: Sequence[Graph]) -> Graph:
+    """The graph of several blocks together."""
+    if len(graphs) == 1:
+        return graphs[0]
+    starts = np.cumsum([0, *(len(graph.ids) for graph in graphs[:-1])])
+    return _sum_by_id(
+        graphs[0].channels,
+        np.concatenate([graph.ids for graph in graphs]),
+        np.concatenate([graph.nodes for graph in graphs]),
+        np.concatenate([graph.pairs + at for graph, at in zip(graphs, starts, strict=True)]),
+        np.concatenate([graph.edges for graph in graphs]),
+    )
+
+
+def contract(graph: Graph, owner: np.ndarray) -> Graph:
+    """The graph after each node i has joined node owner[i]."""
+    return _sum_by_id(graph.channels, graph.ids[owner], graph.nodes, graph.pairs, graph.edges)
+
+
+def _sum_by_id(
+    channels: tuple[str, ...],
+    ids: np.ndarray,
+    nodes: np.ndarray,
+    pairs: np.ndarray,
+    edges: np.ndarray,
+) -> Graph:
+    """Add up the nodes that share an id, and then the edges that share their nodes."""
+    unique_ids, position = np.unique(ids, return_inverse=True)
+    node_sums = np.zeros((len(unique_ids), nodes.shape[1]), np.int64)
+    em_graph.add_rows(node_sums, position, nodes)
+
+    a, b = position[pairs].T
+    keys = np.minimum(a, b) << 32 | np.maximum(a, b)
+    keys, inverse = np.unique(keys[a != b], return_inverse=True)
+    targets = np.full(len(pairs), -1)
+    targets[a != b] = inverse
+    edge_sums = np.zeros((len(keys), edges.shape[1]), np.int64)
+    em_graph.add_rows(edge_sums, targets, edges)
+    new_pairs = np.stack([keys >> 32, keys & 0xFFFFFFFF], axis=1)
+    return Graph(channels, unique_ids, node_sums, new_pairs, edge_sums)

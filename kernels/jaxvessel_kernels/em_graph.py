@@ -1,0 +1,222 @@
+"""From voxels to a region graph.
+
+Every node and edge is one int64 row. Rows are integers, so they add exactly in any order, and a
+graph summed from blocks is the very graph of the whole volume. For C channels of 8 bits:
+
+    size | outer | C sums | C sums of squares | C histograms of BINS bins
+
+A brief row ends after the sums. `outer` counts a node's voxels that touch label 0.
+"""
+
+import numpy as np
+from numba import njit
+
+SIZE, OUTER, SUMS = 0, 1, 2
+BINS = 32
+BIN_SHIFT = 3  # 256 values into BINS bins
+_LOWEST_BIT = np.array([(n & -n).bit_length() - 1 for n in range(64)])
+
+
+def row_length(channels: int, *, brief: bool) -> int:
+    return SUMS + channels * (1 if brief else 2 + BINS)
+
+
+@njit(nogil=True, cache=True, inline="always")
+def _slot(table: np.ndarray, key: np.uint64) -> np.uint64:
+    """Where a nonzero key is, or belongs, in an open-addressed (2**k, 2) table of key and value."""
+    mask = np.uint64(len(table) - 1)
+    # Folding first keeps apart ids that differ only in their high bits.
+    mixed = (key ^ (key >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
+    slot = (mixed >> np.uint64(32)) & mask
+    while table[slot, 0] != key and table[slot, 0] != 0:
+        slot = (slot + np.uint64(1)) & mask
+    return slot
+
+
+@njit(nogil=True, cache=True)
+def _with_room(table: np.ndarray, entries: int) -> np.ndarray:
+    """The table, or a larger copy, that is at most half full with this many entries."""
+    length = len(table)
+    if 2 * entries <= length:
+        return table
+    while 2 * entries > length:
+        length *= 2
+    larger = np.zeros((length, 2), np.uint64)
+    for old in range(len(table)):
+        if table[old, 0] != 0:
+            new = _slot(larger, table[old, 0])
+            larger[new, 0], larger[new, 1] = table[old, 0], table[old, 1]
+    return larger
+
+
+@njit(nogil=True, cache=True)
+def renumber(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
+    """Number the labels (Z, Y, X) from 1 as they appear, into int32 `dense`. Label 0 stays 0.
+
+    Returns the hash table of (label, number), in which unused rows are zero.
+    """
+    table = np.zeros((2, 2), np.uint64)
+    count = 0
+    for z in range(labels.shape[0]):
+        for y in range(labels.shape[1]):
+            table = _with_room(table, count + labels.shape[2])
+            last, number = np.uint64(0), 0
+            for x in range(labels.shape[2]):
+                label = np.uint64(labels[z, y, x])
+                if label != last:
+                    last, number = label, 0
+                    if label != 0:
+                        slot = _slot(table, label)
+                        if table[slot, 0] == 0:
+                            count += 1
+                            table[slot, 0], table[slot, 1] = label, count
+                        number = int(np.int64(table[slot, 1]))
+                dense[z, y, x] = number
+    return table
+
+
+@njit(nogil=True, cache=True, inline="always")
+def _add_voxel(rows: np.ndarray, row: np.uint64, channels: np.ndarray, voxel: np.uint64) -> None:
+    count = len(channels)
+    rows[row, SIZE] += 1
+    for c in range(count):
+        value = np.int64(channels[c, voxel])
+        rows[row, np.uint64(SUMS + c)] += value
+        if rows.shape[1] > SUMS + count:
+            rows[row, np.uint64(SUMS + count + c)] += value * value
+            rows[row, np.uint64(SUMS + 2 * count + c * BINS + (value >> BIN_SHIFT))] += 1
+
+
+@njit(nogil=True, cache=True)
+def _scan_line(
+    labels: np.ndarray,
+    start: int,
+    steps: np.ndarray,
+    channels: np.ndarray,
+    first_voxel: int,
+    width: int,
+    nodes: np.ndarray,
+    edges: np.ndarray,
+    table: np.ndarray,
+    edge_count: int,
+) -> int:
+    """Add one line of voxels to the rows. Returns the new number of edges."""
+    dy, dz = steps[3], steps[5]
+    for x in range(width):
+        at, voxel = start + x, np.uint64(first_voxel + x)
+        own = labels[np.uint64(at)]
+        if own == 0:
+            continue
+        _add_voxel(nodes, np.uint64(own), channels, voxel)
+        a, b = labels[np.uint64(at - 1)], labels[np.uint64(at + 1)]
+        c, d = labels[np.uint64(at - dy)], labels[np.uint64(at + dy)]
+        e, f = labels[np.uint64(at - dz)], labels[np.uint64(at + dz)]
+        # One bit for each neighbour with a label not seen yet, found without branching.
+        fresh = (
+            (a != own)
+            | ((b != own) & (b != a)) << 1
+            | ((c != own) & (c != a) & (c != b)) << 2
+            | ((d != own) & (d != a) & (d != b) & (d != c)) << 3
+            | ((e != own) & (e != a) & (e != b) & (e != c) & (e != d)) << 4
+            | ((f != own) & (f != a) & (f != b) & (f != c) & (f != d) & (f != e)) << 5
+        )
+        while fresh:
+            other = labels[np.uint64(at + steps[_LOWEST_BIT[fresh]])]
+            fresh &= fresh - 1
+            if other == 0:
+                nodes[own, OUTER] += 1
+                continue
+            key = np.uint64(np.int64(min(own, other)) << 32 | max(own, other))
+            slot = _slot(table, key)
+            if table[slot, 0] == 0:
+                table[slot, 0], table[slot, 1] = key, edge_count
+                edge_count += 1
+            _add_voxel(edges, table[slot, 1], channels, voxel)
+    return edge_count
+
+
+@njit(nogil=True, cache=True)
+def scan(
+    padded: np.ndarray, channels: np.ndarray, nodes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gather the rows of all nodes and edges in one pass over a block.
+
+    padded: int32 (Z + 2, Y + 2, X + 2) node numbers with a rim of the neighbouring voxels, which
+        is 0 beyond the volume. A section is (1, Y + 2, X + 2), and has no neighbours along z.
+    channels: uint8 (C, Z * Y * X), without the rim.
+    nodes: int64 (largest number + 1, row length), added to in place.
+
+    Returns the hash table of (low << 32 | high, edge number), and the edges' rows with spare ones.
+    """
+    depth, height, width = padded.shape
+    rim = 1 if depth > 1 else 0
+    plane = height * width
+    steps = np.array((-1, 1, -width, width, -plane * rim, plane * rim))
+    labels = padded.reshape(padded.size)
+    table = np.zeros((2, 2), np.uint64)
+    edges = np.zeros((6 * len(nodes), nodes.shape[1]), np.int64)
+    count = voxel = 0
+    for z in range(rim, depth - rim):
+        for y in range(1, height - 1):
+            most = count + 6 * width
+            table = _with_room(table, most)
+            if most > len(edges):
+                larger = np.zeros((most + most // 2, nodes.shape[1]), np.int64)
+                add_rows(larger, np.arange(count), edges)
+                edges = larger
+            start = z * plane + y * width + 1
+            count = _scan_line(
+                labels, start, steps, channels, voxel, width - 2, nodes, edges, table, count
+            )
+            voxel += width - 2
+    return table, edges
+
+
+@njit(nogil=True, cache=True)
+def add_rows(totals: np.ndarray, targets: np.ndarray, rows: np.ndarray) -> None:
+    """totals[targets[i]] += rows[i], leaving out negative targets."""
+    for i in range(len(targets)):
+        if targets[i] >= 0:
+            for column in range(rows.shape[1]):
+                totals[targets[i], column] += rows[i, column]
+
+
+@njit(nogil=True, cache=True)
+def enclosing_nodes(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+    """For each node, the outermost node that alone cuts it off from the last node, or itself.
+
+    The graph is in compressed rows: node n touches neighbours[starts[n] : starts[n + 1]].
+    This is Hopcroft and Tarjan's search for cut vertices, without recursion.
+    """
+    count = len(starts) - 1
+    root = count - 1
+    rank = np.zeros(count, np.int64)  # order of discovery, from 1
+    low = np.zeros(count, np.int64)  # lowest rank that the node's subtree touches
+    parent = np.zeros(count, np.int64)
+    found = np.zeros(count, np.int64)
+    cursor = starts.copy()
+    node, seen = root, 1
+    rank[root] = low[root] = 1
+    while True:
+        if cursor[node] < starts[node + 1]:
+            other = neighbours[cursor[node]]
+            cursor[node] += 1
+            if rank[other]:
+                low[node] = min(low[node], rank[other])
+            else:
+                found[seen] = other
+                seen += 1
+                rank[other] = low[other] = seen
+                parent[other], node = node, other
+        elif node == root:
+            break
+        else:
+            low[parent[node]] = min(low[parent[node]], low[node])
+            node = parent[node]
+
+    owner = np.arange(count)
+    for node in found[1:seen]:
+        above = parent[node]
+        if above != root and (owner[above] != above or low[node] >= rank[above]):
+            owner[node] = owner[above]
+    return owner
