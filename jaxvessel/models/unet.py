@@ -100,19 +100,14 @@ class UNet(nnx.Module):
             raise ValueError(f"windows {windows_px} must be multiples of {self.step_px}")
         self.tiling = Tiling(tuple(windows_px), halo_px)
 
-    def __call__(
-        self,
-        image: Array,
-        inside: Array,
-        dtype: str = "float32",
-        implementation: Implementation = "xla",
-    ) -> Array:
+    def __call__(self, image: Array, inside: Array, dtype: str = "float32") -> Array:
         """float32 logits. `inside` is bool `(*sides,)`; pixels outside it are never looked at."""
-        return self._logits(self._normalise(image, inside, dtype), inside, implementation)
+        return self._logits(self._normalise(image, inside, dtype, "xla"), inside, "xla")
 
     def predict(self, window: Array, inside: Array, backend: Backend) -> Array:
         fast = self.numba_fits and backend == Backend("cpu", "float32")
-        x = self._normalise(window, inside, backend.dtype)
+        is_rgb = window.dtype == jnp.uint8 and window.shape[-1] == 3
+        x = self._normalise(window, inside, backend.dtype, "numba" if fast and is_rgb else "xla")
         total = 0.0
         for mirror in [(), (0, 1), (0,), (1,)][: self.passes]:
             views = jnp.flip(x, mirror), jnp.flip(inside, mirror)
@@ -120,9 +115,11 @@ class UNet(nnx.Module):
             total += jnp.flip(jax.nn.sigmoid(logits), mirror)
         return jnp.where(inside[..., None], total / self.passes, 0)
 
-    def _normalise(self, image: Array, inside: Array, dtype: str) -> Array:
+    def _normalise(
+        self, image: Array, inside: Array, dtype: str, implementation: Implementation
+    ) -> Array:
         if self.local_contrast:
-            return contrast.local_contrast(image, inside).astype(dtype)
+            return contrast.local_contrast(image, inside, implementation).astype(dtype)
         return jnp.where(inside[..., None], image, 0).astype(dtype)
 
     def _logits(self, x: Array, inside: Array, implementation: Implementation) -> Array:

@@ -20,13 +20,14 @@ _API_MAJOR, _API_MINOR = 0, 3
 
 # A handler takes the address of the call frame and returns 0, which means no error.
 handler = cfunc(types.intp(types.intp), cache=True, error_model="numpy")
+function = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
-def register(name: str, function: Any) -> str:
+def register(name: str, compiled: Any) -> str:
     """Make a `handler` known to `jax.ffi.ffi_call`, and return its name there."""
     target = f"jaxvessel_{name}"
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function.ctypes), platform="cpu")
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(compiled.ctypes), platform="cpu")
     return target
 
 
@@ -78,6 +79,12 @@ def size(buffer: int) -> int:
 
 
 @helper
-def example(buffer: int, index: int, batch: int, itemsize: int) -> int:
-    """Address of one of the `batch` examples in a buffer."""
-    return _word(buffer, _BUFFER_DATA) + index * (size(buffer) // batch) * itemsize
+def floats(buffer: int, index: int, batch: int) -> Any:
+    """A pointer to one of the `batch` examples in a float32 buffer."""
+    return pointer(_word(buffer, _BUFFER_DATA) + 4 * index * (size(buffer) // batch), np.float32)
+
+
+@helper
+def octets(buffer: int, index: int, batch: int) -> Any:
+    """The same for a uint8 or bool buffer."""
+    return pointer(_word(buffer, _BUFFER_DATA) + index * (size(buffer) // batch), np.uint8)

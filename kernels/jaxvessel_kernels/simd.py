@@ -72,6 +72,20 @@ def store(context: Any, start: Any, index: Any, vector: Any) -> Any:
     return _emits(types.void(start, types.intp, vector), emit)
 
 
+@intrinsic
+def prefetch(context: Any, start: Any, index: Any) -> Any:
+    """Start to bring `start[index]` into the L2 cache. Any address is safe."""
+
+    def emit(builder: Any, p: Any, i: Any) -> None:
+        byte_pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [byte_pointer, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        address = builder.bitcast(builder.gep(p, [i]), byte_pointer)
+        builder.call(hint, [address, word(0), word(2), word(1)])
+
+    return _emits(types.void(start, types.intp), emit)
+
+
 @intrinsic(prefer_literal=True)
 def splat(context: Any, value: Any, lanes: Any) -> Any:
     """`value` in every lane; `lanes` is a constant."""

@@ -7,11 +7,10 @@ Winograd's F(4x4, 3x3) (Lavin and Gray 2016), which needs a quarter of the multi
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from jaxvessel_kernels import custom_call as call
-from jaxvessel_kernels.custom_call import helper
-from jaxvessel_kernels.simd import advance, fma, load, pointer, relu, splat, store
+from jaxvessel_kernels.custom_call import floats, function, helper, octets
+from jaxvessel_kernels.simd import advance, fma, load, pointer, prefetch, relu, splat, store
 
 Floats = Any  # a raw pointer to float32
 Flags = Any  # a raw pointer to bytes that are 0 or 1
@@ -22,15 +21,13 @@ ROWS, WIDE, NARROW = 6, 16, 8
 TILES = 4 * ROWS  # Winograd tiles transformed together; their buffers stay in the L2 cache
 RUN = 4 * ROWS  # pixels of a row that `_pointwise` takes together
 
-_function = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-
 
 @helper
 def _aligned(scratch: Any) -> Floats:
     return pointer((np.intp(scratch.ctypes.data) + 63) & -64, np.float32)
 
 
-@_function
+@function
 def _product(
     a: Floats, a_row: int, pieces: int, a_piece: int, depth: int,
     b: Floats, b_row: int, c: Floats, c_row: int, rows: int,
@@ -80,6 +77,12 @@ def _zero(out: Floats, at: int, count: int) -> None:
 
 
 @helper
+def _prefetch(array: Floats, at: int, count: int) -> None:
+    for index in range(0, count, WIDE):
+        prefetch(array, at + index)
+
+
+@helper
 def _kernel_transform(source: Floats, step: int, target: Floats, to: int) -> None:
     """Three taps to six values (the matrix G)."""
     g0, g1, g2 = load(source, 0, WIDE), load(source, step, WIDE), load(source, 2 * step, WIDE)
@@ -124,7 +127,7 @@ def _output_transform(source: Floats, step: int) -> Any:
     )
 
 
-@_function
+@function
 def _transform_kernel(kernel: Floats, c_in: int, c_out: int, u: Floats, half: Floats) -> None:
     """(3, 3, in, out) to (36, out / WIDE, in, WIDE), the order in which `_product` reads it."""
     plane = c_in * c_out
@@ -138,7 +141,7 @@ def _transform_kernel(kernel: Floats, c_in: int, c_out: int, u: Floats, half: Fl
                 _kernel_transform(advance(half, 3 * y * WIDE), WIDE, target, plane + WIDE)
 
 
-@_function
+@function
 def _read_tile(
     x: Floats, height: int, width: int, channels: int, top: int, left: int,
     v: Floats, plane: int, half: Floats, padded: Floats,
@@ -160,7 +163,7 @@ def _read_tile(
             _input_transform(advance(half, 6 * i * NARROW), NARROW, target, plane)
 
 
-@_function
+@function
 def _write_tile(
     m: Floats, plane: int, bias: Floats, residual: Floats, has_residual: bool, inside: Flags,
     out: Floats, height: int, width: int, channels: int, top: int, left: int, half: Floats,
@@ -188,7 +191,7 @@ def _write_tile(
                 _finish(y3, b, residual, has_residual, inside[pixel + 3], out, at + 3 * channels)
 
 
-@_function
+@function
 def _any_inside(inside: Flags, width: int, top: int, bottom: int, left: int, right: int) -> bool:
     for y in range(top, bottom):
         for x in range(left, right):
@@ -197,7 +200,7 @@ def _any_inside(inside: Flags, width: int, top: int, bottom: int, left: int, rig
     return False
 
 
-@_function
+@function
 def _conv3(
     inside: Flags, x: Floats, kernel: Floats, bias: Floats, residual: Floats, has_residual: bool,
     out: Floats, height: int, width: int, c_in: int, c_out: int, scratch: Floats,
@@ -226,6 +229,15 @@ def _conv3(
             if count < TILES and (bottom < height or right < width):
                 continue
             for plane in range(36):
+                if plane < count:
+                    # While the products keep the core busy, fetch what this tile will write and
+                    # what the one below it will read.
+                    corner = int(corners[2 * plane]) * width + int(corners[2 * plane + 1])
+                    for pixel in range(corner, corner + 4 * width, width):
+                        _prefetch(x, (pixel + 5 * width) * c_in, 4 * c_in)
+                        _prefetch(out, pixel * c_out, 4 * c_out)
+                        if has_residual:
+                            _prefetch(residual, pixel * c_out, 4 * c_out)
                 for k in range(0, c_out, WIDE):
                     a, b = advance(v, plane * v_plane), advance(u, plane * u_plane + k * c_in)
                     c = advance(m, plane * m_plane + k)
@@ -238,7 +250,7 @@ def _conv3(
             count = 0
 
 
-@_function
+@function
 def _pointwise(
     inside: Flags, x: Floats, kernel: Floats, bias: Floats, residual: Floats, has_residual: bool,
     out: Floats, height: int, width: int, c_in: int, c_out: int, scratch: Floats,
@@ -274,11 +286,6 @@ def _pointwise(
                     _finish(value, offset, residual, has_residual, inside[pixel], out, at)
 
 
-@helper
-def _floats(buffer: int, index: int, batch: int) -> Floats:
-    return pointer(call.example(buffer, index, batch, 4), np.float32)
-
-
 @call.handler
 def _layer(frame: int) -> int:
     """Arguments: inside, x, kernel, bias and perhaps a residual. The shapes say which layer."""
@@ -294,9 +301,9 @@ def _layer(frame: int) -> int:
     memory = np.empty(36 * (c_in + TILES + 4) * (c_out + TILES + 4), np.float32)
     for i in range(batch):
         arrays = (
-            pointer(call.example(mask, i, batch, 1), np.uint8),
-            _floats(x, i, batch), _floats(kernel, i, batch), _floats(bias, i, batch),
-            _floats(residual, i, batch), has_residual, _floats(out, i, batch),
+            octets(mask, i, batch),
+            floats(x, i, batch), floats(kernel, i, batch), floats(bias, i, batch),
+            floats(residual, i, batch), has_residual, floats(out, i, batch),
             height, width, c_in, c_out, _aligned(memory),
         )  # fmt: skip
         if x_width == width:

@@ -1,14 +1,17 @@
 """Local contrast: removes lighting, colour cast and exposure from a photograph."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxvessel_kernels.layers import Implementation
 
 CELL_PX = 8  # statistics are gathered in square cells, where smoothing is nearly free
 _MEAN_SIGMA_CELLS, _SPREAD_SIGMA_CELLS = 1.5, 4.0
 _DARK_LEVEL = 6.0  # added to the mean, so that noise in a black channel is not blown up
 _SPREAD_FLOOR = 0.01
-_LIMIT = 8.0
+LIMIT = 8.0
 
 
 def _radius(sigma_cells: float) -> int:
@@ -18,7 +21,7 @@ def _radius(sigma_cells: float) -> int:
 REACH_PX = CELL_PX * (_radius(_MEAN_SIGMA_CELLS) + _radius(_SPREAD_SIGMA_CELLS) + 2)
 
 
-def local_contrast(image: Array, inside: Array) -> Array:
+def local_contrast(image: Array, inside: Array, implementation: Implementation = "xla") -> Array:
     """Each channel's relative difference from its local mean, in units of the local spread.
 
     The spread is that of the middle channel (green), so ratios between channels survive.
@@ -27,25 +30,46 @@ def local_contrast(image: Array, inside: Array) -> Array:
     Args:
         image: (height, width, channels), levels 0 to 255. Sides are multiples of `CELL_PX`.
         inside: (height, width) bool.
+        implementation: "numba" is for uint8 RGB on the CPU.
 
     Returns:
         float32 (height, width, channels), zero outside the mask.
     """
-    weight = inside.astype(jnp.float32)
-    planes = jnp.moveaxis(image, -1, 0).astype(jnp.float32) * weight[None]
-    middle = len(planes) // 2
-    count, total = _cell_sums(weight[None]), _cell_sums(planes)
-    squares = _cell_sums(planes[middle : middle + 1] ** 2)
+    height, width, channels = image.shape
+    if height % CELL_PX or width % CELL_PX or inside.shape != (height, width):
+        raise ValueError(f"expected sides in multiples of {CELL_PX}: {image.shape}, {inside.shape}")
+    if implementation == "numba":
+        from jaxvessel_kernels.contrast import cpu
 
-    mean = _smooth(total, _MEAN_SIGMA_CELLS) / (_smooth(count, _MEAN_SIGMA_CELLS) + 1e-6)
-    level = mean[middle : middle + 1]
-    deviation = squares - 2 * level * total[middle : middle + 1] + level**2 * count
-    relative = jnp.maximum(deviation, 0) / (level + _DARK_LEVEL) ** 2
-    variance = _smooth(relative, _SPREAD_SIGMA_CELLS) / (_smooth(count, _SPREAD_SIGMA_CELLS) + 1e-6)
-    gain = 1 / ((mean + _DARK_LEVEL) * (jnp.sqrt(variance) + _SPREAD_FLOOR))
+        if (channels, image.dtype, inside.dtype) != (3, jnp.uint8, bool):
+            raise ValueError(f"the Numba contrast cannot take {image.dtype}{list(image.shape)}")
 
-    contrast = jnp.clip((planes - _enlarge(mean)) * _enlarge(gain), -_LIMIT, _LIMIT)
-    return jnp.moveaxis(contrast * weight[None], 0, -1)
+        def call(shape: tuple[int, ...], *arrays: Array) -> Array:
+            result = jax.ShapeDtypeStruct(shape, jnp.float32)
+            return jax.ffi.ffi_call(cpu.TARGET, result, vmap_method="broadcast_all")(*arrays)
+
+        sums = call((5, height // CELL_PX + 2, width // CELL_PX + 2), image, inside)
+        return call(image.shape, image, inside, *_mean_and_gain(sums))
+
+    weight = inside.astype(jnp.float32)[None]
+    planes = jnp.moveaxis(image, -1, 0).astype(jnp.float32) * weight
+    squares = planes[channels // 2][None] ** 2
+    mean, gain = _mean_and_gain(jnp.concatenate([_cell_sums(p) for p in (weight, planes, squares)]))
+    contrast = jnp.clip((planes - _enlarge(mean)) * _enlarge(gain), -LIMIT, LIMIT)
+    return jnp.moveaxis(contrast * weight, 0, -1)
+
+
+def _mean_and_gain(sums: Array) -> tuple[Array, Array]:
+    """By cell, from its count of pixels, each channel's sum and the middle one's sum of squares."""
+    count, total, squares = sums[:1], sums[1:-1], sums[-1:]
+    middle = slice(len(total) // 2, len(total) // 2 + 1)
+    smooth = _smooth(sums[:-1], _MEAN_SIGMA_CELLS)
+    mean = smooth[1:] / (smooth[:1] + 1e-6)
+    deviation = squares - 2 * mean[middle] * total[middle] + mean[middle] ** 2 * count
+    relative = jnp.maximum(deviation, 0) / (mean[middle] + _DARK_LEVEL) ** 2
+    smooth = _smooth(jnp.concatenate([count, relative]), _SPREAD_SIGMA_CELLS)
+    spread = jnp.sqrt(smooth[1:] / (smooth[:1] + 1e-6))
+    return mean, 1 / ((mean + _DARK_LEVEL) * (spread + _SPREAD_FLOOR))
 
 
 def _cell_sums(planes: Array) -> Array:
