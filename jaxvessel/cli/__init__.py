@@ -12,7 +12,9 @@ from jaxvessel.errors import InputError, UsageError
 _COMMANDS: list[str] = [
     "demo",
     "segment",
+    "measure",
     "train",
+    "evaluate",
 ]
 
 

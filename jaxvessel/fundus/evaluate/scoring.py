@@ -1,0 +1,113 @@
+"""One photograph's answer against its labels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from jaxvessel import io, metrics
+from jaxvessel.errors import InputError
+from jaxvessel.fundus.evaluate.answers import Answer
+from jaxvessel.fundus.frame import read_frame
+from jaxvessel.fundus.index import Row
+
+_DRIVE_FIELD_PX = 540  # The sizes that part capillaries from thick vessels are given at this scale.
+_BLACK, _RED, _BLUE, _WHITE, _GREY = (0, 0, 0), (255, 0, 0), (0, 0, 255), (255,) * 3, (64,) * 3
+
+
+@dataclass
+class Tally:
+    """What is counted for one part of one photograph, or of many."""
+
+    counts: metrics.Confusion
+    ranking: metrics.Ranking | None = None
+    centrelines: metrics.Centrelines | None = None
+    found: float | None = None
+
+
+def read_labels(row: Row, parts: tuple[str, ...], erode_px: int) -> dict[str, np.ndarray]:
+    """A row's masks for these parts, and the pixels that count as "inside"."""
+    labels = {}
+    if row.vessels:
+        labels["vessels"] = io.read_mask(row.vessels)
+    if row.av and "av" in parts:
+        from jaxvessel.fundus.measure import read_av
+
+        labels["artery"], labels["vein"], labels["uncertain"] = read_av(row.av)
+    if labels:
+        field = io.read_mask(row.fov) if row.fov else read_frame(row.image).restore_field()
+        square = np.ones((2 * erode_px + 1,) * 2, np.uint8)
+        # The picture's edge ends the field too: no patch fits across it.
+        labels["inside"] = cv2.erode(field.view(np.uint8), square, borderValue=0).view(bool)
+        if not labels["inside"].any():
+            raise InputError(f"{row.image}: no pixel of the field of view is left to score")
+    if row.disc and "disc" in parts:
+        labels["disc"] = io.read_mask(row.disc)
+    check_sizes(row.image, labels)
+    return labels
+
+
+def check_sizes(image: Path, masks: dict[str, np.ndarray]) -> None:
+    if len({mask.shape for mask in masks.values()}) > 1:
+        names = {"inside": "field of view", "artery": "av"}
+        sizes = ", ".join(
+            f"{names.get(key, key)} {mask.shape[1]}x{mask.shape[0]}"
+            for key, mask in masks.items()
+            if key not in ("vein", "uncertain")
+        )
+        raise InputError(f"{image}: the masks differ in size: {sizes}")
+
+
+def tally(answer: Answer, labels: dict[str, np.ndarray], by_width: bool) -> dict[str, Tally]:
+    """The counts for each part that has labels."""
+    tallies = {}
+    if "vessels" in labels:
+        mask, truth, inside = answer.masks["vessels"], labels["vessels"], labels["inside"]
+        regions = {"vessels": inside}
+        if by_width:
+            fine = capillary_territory(truth, inside)
+            regions |= {"capillaries": inside & fine, "thick": inside & ~fine}
+        for part, region in regions.items():
+            tallies[part] = Tally(metrics.confusion(mask, truth, region))
+            if answer.probability is not None:
+                tallies[part].ranking = metrics.ranking(answer.probability, truth, region)
+        tallies["vessels"].centrelines = metrics.centrelines(mask, truth, inside)
+    if "artery" in labels:
+        clear = labels["inside"] & ~labels["uncertain"] & ~(labels["artery"] & labels["vein"])
+        for part in "artery", "vein":
+            tallies[part] = Tally(metrics.confusion(answer.masks[part], labels[part], clear))
+    if "disc" in labels:
+        disc, truth = answer.masks["disc"], labels["disc"]
+        found = disc.any() and truth[tuple(round(axis.mean()) for axis in disc.nonzero())]
+        tallies["disc"] = Tally(metrics.confusion(disc, truth), found=float(found))
+    return tallies
+
+
+def capillary_territory(truth: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """The pixels that are nearer to a labelled capillary than to a thick vessel.
+
+    After Liskowski and Krawiec: thick vessels are the pieces of at least 100 pixels that survive
+    a 3x3 opening, and capillaries the pieces of at least 8 that remain.
+    """
+    scale = max(cv2.boundingRect(inside.view(np.uint8))[2:]) / _DRIVE_FIELD_PX
+    side = 2 * max(1, round(1.5 * scale - 0.5)) + 1
+    opened = cv2.morphologyEx(truth.view(np.uint8), cv2.MORPH_OPEN, np.ones((side, side), np.uint8))
+    thick = _pieces(opened.view(bool), 100 * scale**2)
+    fine = _pieces(truth & ~thick, 8 * scale**2)
+    to_fine, to_thick = (
+        cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+        for mask in (fine, thick)
+    )
+    return to_fine < to_thick
+
+
+def _pieces(mask: np.ndarray, least_px: float) -> np.ndarray:
+    _, pieces, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
+    return mask & (stats[:, cv2.CC_STAT_AREA] >= least_px)[pieces]
+
+
+def error_picture(mask: np.ndarray, truth: np.ndarray, inside: np.ndarray) -> bytes:
+    """A PNG with false positives red, false negatives blue, hits white and the unscored grey."""
+    kinds = np.where(inside, mask.view(np.uint8) + 2 * truth.view(np.uint8), np.uint8(4))
+    return io.encode_png(kinds, [_BLACK, _RED, _BLUE, _WHITE, _GREY])

@@ -1,0 +1,105 @@
+"""Scores as rows, for one photograph or for many."""
+
+import csv
+import io
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from jaxvessel import metrics
+from jaxvessel.archive.results import _as_text
+from jaxvessel.fundus.evaluate.scoring import Tally
+from jaxvessel.models.file import replace_file
+
+_COUNTED = ("dice", "accuracy", "sensitivity", "specificity", "balanced_accuracy", "kappa")
+SCORES = ("roc_auc", "pr_auc", *_COUNTED, "cl_dice", "found")
+
+Scores = dict[str, Any]
+
+
+def scores(tally: Tally) -> Scores:
+    """Each of `SCORES`, None where it does not apply or is 0/0, and the counts behind them."""
+    counts = tally.counts
+    values = {name: getattr(counts, name) for name in _COUNTED} | {"found": tally.found}
+    if tally.ranking:
+        values |= {"roc_auc": tally.ranking.roc_auc, "pr_auc": tally.ranking.pr_auc}
+    if tally.centrelines:
+        values["cl_dice"] = tally.centrelines.cl_dice
+    known = {name: v for name, v in values.items() if v is not None and not math.isnan(v)}
+    return {name: known.get(name) for name in SCORES} | vars(counts)
+
+
+def pooled_scores(tallies: Sequence[Tally]) -> Scores:
+    """The scores of all the photographs' pixels taken together."""
+    total = Tally(sum((tally.counts for tally in tallies), metrics.Confusion()))
+    if rankings := [tally.ranking for tally in tallies if tally.ranking]:
+        total.ranking = metrics.pool(rankings)
+    if lines := [tally.centrelines for tally in tallies if tally.centrelines]:
+        total.centrelines = sum(lines, metrics.Centrelines())
+    total.found = _mean([tally.found for tally in tallies])
+    return scores(total)
+
+
+def mean_scores(rows: Sequence[Scores]) -> Scores:
+    return {name: _mean([row[name] for row in rows]) for name in SCORES}
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The scores, as lists of dicts.
+
+    Attributes:
+        images: A row for each photograph and part.
+        pooled: A row for each dataset, group and part, from all its pixels together.
+        means: The same rows, as means of the photographs' scores.
+    """
+
+    images: list[Scores]
+    pooled: list[Scores]
+    means: list[Scores]
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The cause for each photograph that got no answer, and so was scored as blank."""
+        return {row["image"]: row["reason"] for row in self.images if row["reason"]}
+
+    def score(
+        self, dataset: str, part: str = "vessels", group: str = "", *, mean: bool = False
+    ) -> Scores:
+        """One pooled row, or with `mean` one row of means."""
+        rows = self.means if mean else self.pooled
+        return {(r["dataset"], r["part"], r["group"]): r for r in rows}[dataset, part, group]
+
+    def table(self, *, mean: bool = False) -> str:
+        """The pooled rows, or the means, as Markdown, without the columns that are empty."""
+        rows = self.means if mean else self.pooled
+        columns = []
+        for name in "dataset", "group", "part", "images", "failed", "threshold", *SCORES:
+            cells = [_shown(row[name]) for row in rows]
+            if set(cells) - {"", "0"}:
+                width = max(map(len, [name, *cells]))
+                columns.append([text.ljust(width) for text in [name, "-" * width, *cells]])
+        return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write `images.csv`, `pooled.csv` and `means.csv` into a folder."""
+        for name, rows in vars(self).items():
+            writer = csv.writer(text := io.StringIO())
+            writer.writerow(rows[0])
+            writer.writerows(
+                [_as_text(v) if isinstance(v, str) else v for v in row.values()] for row in rows
+            )
+            replace_file(Path(out, f"{name}.csv"), text.getvalue().encode())
+
+
+def _shown(value: Any) -> str:
+    return "" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
