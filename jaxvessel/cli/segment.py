@@ -4,8 +4,19 @@ import argparse
 from typing import Any
 
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
+from jaxvessel.cli.measure import add_scale_options
 
-_OPTIONS = ("model", "probabilities", "overlays", "fov", "threshold", "precision", "batch_size")
+_OPTIONS = (
+    "model",
+    "probabilities",
+    "overlays",
+    "fov",
+    "threshold",
+    "stride",
+    "precision",
+    "batch_size",
+)
+_OPTIONS_TO_MEASURE = ("measure", "av_model", "disc_model", "pixel_size_um", "disc_diameter_um")
 
 
 def add_parser(commands: Any) -> None:
@@ -23,17 +34,29 @@ def add_parser(commands: Any) -> None:
     add("--overlays", action="store_true", help="also write each mask drawn on its photograph")
     add("--fov", metavar="FOLDER", help="field-of-view masks, named like the photographs")
     add("--threshold", type=float, metavar="P", help="cut at this probability, not the model's")
+    add("--stride", type=int, metavar="PX", help="between the patches of liskowski (default: 1)")
     add(
         "--precision",
         choices=["float32", "float16", "bfloat16"],
         help="default: float32 on a CPU, float16 on a GPU, bfloat16 on a TPU",
     )
     add("--batch-size", type=int, metavar="N", help="windows per call to the device")
+    group = parser.add_argument_group("measuring")
+    add = group.add_argument
+    add(
+        "--measure",
+        action="store_true",
+        help="also find arteries, veins and the disc, and add AVR, tortuosity, quality and more",
+    )
+    add_scale_options(group)
+    add("--av-model", metavar="FILE", help="your own artery and vein model")
+    add("--disc-model", metavar="FILE", help="your own optic disc model")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from jaxvessel.fundus.task import segment_archive
 
-    options = {name: getattr(args, name) for name in _OPTIONS} | archive_keywords(args)
+    options = {name: getattr(args, name) for name in _OPTIONS + _OPTIONS_TO_MEASURE}
+    options |= archive_keywords(args)
     return finish(segment_archive(args.inputs, args.out, **options))

@@ -11,6 +11,9 @@ import numpy as np
 from jaxvessel import io
 from jaxvessel.archive import Column, Input, Output, Summary, Task, run_archive
 from jaxvessel.errors import UsageError
+from jaxvessel.fundus.liskowski.variants import with_stride
+from jaxvessel.fundus.measure.pixel_size import Scale
+from jaxvessel.fundus.measure.task import Measuring
 from jaxvessel.fundus.overlay import overlay
 from jaxvessel.models import Model, load_model
 
@@ -34,11 +37,13 @@ class SegmentTask(Task):
     threshold: float | None = None
     precision: str | None = None
     batch_size: int | None = None
+    measuring: Measuring | None = None
 
     name = "segment"
 
     def columns(self) -> Sequence[Column]:
-        return _COLUMNS
+        more = self.measuring.columns() if self.measuring else []
+        return _COLUMNS + [c for c in more if all(c.name != ours.name for ours in _COLUMNS)]
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -48,7 +53,8 @@ class SegmentTask(Task):
             "probabilities": self.probabilities,
             "overlays": self.overlays,
             "supplied_fov": self.fov is not None,
-        }
+            "measure": self.measuring is not None,
+        } | (self.measuring.settings() if self.measuring else {})
 
     def companions(self) -> dict[str, str | None]:
         return {"fov": self.fov}
@@ -63,6 +69,10 @@ class SegmentTask(Task):
             precision=self.precision,
             batch_size=self.batch_size,
         )
+        if self.measuring:
+            self._measure = self.measuring.start(
+                self._segmenter, precision=self.precision, batch_size=self.batch_size
+            )
         return self._process
 
     def threads(self, cores: int) -> int:
@@ -88,6 +98,9 @@ class SegmentTask(Task):
             "laterality": frame.laterality,
         }
         files = {f"{kind}/{item.name}.png": io.encode_png(p) for kind, p in pictures.items()}
+        if self.measuring:
+            more = self._measure(item, result)
+            return Output({**more.row, **row}, {**files, **more.files})
         return Output(row, files)
 
 
@@ -100,8 +113,14 @@ def segment_archive(
     overlays: bool = False,
     fov: str | os.PathLike[str] | None = None,
     threshold: float | None = None,
+    stride: int | None = None,
     precision: str | None = None,
     batch_size: int | None = None,
+    measure: bool = False,
+    pixel_size_um: float | None = None,
+    disc_diameter_um: float | None = None,
+    av_model: str | os.PathLike[str] | Model | None = None,
+    disc_model: str | os.PathLike[str] | Model | None = None,
     **archive_options: Any,
 ) -> Summary:
     """Segment every photograph in an archive into the folder `out`. A second run resumes.
@@ -116,15 +135,27 @@ def segment_archive(
         overlays: Also write `overlays/NAME.png`.
         fov: A folder of field-of-view masks named like the photographs.
         threshold: Replaces the model's own.
+        stride: Pixels between the patches of a patch network such as `liskowski`; by default 1.
         precision: "float32", "float16" or "bfloat16". By default it suits the device.
         batch_size: Windows per call to the device. By default it suits the device.
+        measure: Also measure the vessels, and write `av/`, `disc/` and `fov/`.
+        pixel_size_um: Microns of retina per pixel, for rows of a list that give none.
+        disc_diameter_um: A disc size to assume, for microns without a pixel size.
+        av_model: Replaces the shipped artery and vein model.
+        disc_model: Replaces the shipped optic disc model.
         **archive_options: `ray`, `workers`, `shard` and the rest, as for `run_archive`.
     """
-    loaded = load_model(model)
+    loaded = with_stride(load_model(model), stride)
     if loaded.about.get("target", "vessels") != "vessels":
         raise UsageError(f"{model}: this model finds {loaded.about['target']!r}, not vessels")
     if threshold is not None and not 0 < threshold < 1:
         raise UsageError(f"the threshold must be between 0 and 1, not {threshold}")
     folder = None if fov is None else os.fspath(fov)
     task = SegmentTask(loaded, probabilities, overlays, folder, threshold, precision, batch_size)
+    if measure:
+        scale = Scale(option=pixel_size_um, disc_diameter_um=disc_diameter_um)
+        models = load_model(av_model or "av"), load_model(disc_model or "disc")
+        task.measuring = Measuring(*models, scale)
+    elif any(x is not None for x in (pixel_size_um, disc_diameter_um, av_model, disc_model)):
+        raise UsageError("sizes in microns, and artery and disc models, apply only with --measure")
     return run_archive(task, inputs, out, **archive_options)

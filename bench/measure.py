@@ -1,0 +1,261 @@
+"""The figures in docs/measurements.md: python -m bench.measure [PART...]
+
+Needs JAXVESSEL_DATA. The part `pvbm` needs `pip install --no-deps pvbm`; with its dependencies it
+would replace OpenCV, and the parts used here need none of them.
+"""
+
+import argparse
+import csv
+import os
+import sys
+import tempfile
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from scipy.stats import spearmanr
+
+from bench import shapes
+from jaxvessel import io, metrics, segment_archive
+from jaxvessel.engine.runtime import usable_cores
+from jaxvessel.fundus.index import Row, read_index
+from jaxvessel.fundus.measure import Measurer, measure_masks, read_av, tortuosity
+
+Lines = Iterator[tuple[str, str]]
+_TORTUOSITY = ["vessel_arc_chord", "vessel_squared_curvature_per_px2", "vessel_grisan_per_px"]
+
+
+def _data() -> Path:
+    return Path(os.environ["JAXVESSEL_DATA"]) / "fundus"
+
+
+def _rows(split: str, *labels: str) -> list[Row]:
+    rows = read_index(_data() / "index.csv")
+    return [r for r in rows if r.split == split and all(getattr(r, label) for label in labels)]
+
+
+def _each(function: Callable[[Row], Any], rows: list[Row]) -> list[Any]:
+    cv2.setNumThreads(1)
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        return list(threads.map(function, rows))
+
+
+@cache
+def _measurer() -> Measurer:
+    return Measurer()
+
+
+def drawn(split: str) -> Lines:
+    for side in (512, 1024, 2048):
+        errors = defaultdict(list)
+        arc, wave = shapes.arc(0.3 * side, 2.0), shapes.wave(0.75 * side, 0.04 * side, 6)
+        for curve in (arc, wave):
+            for width in (4, 7.5, 16):
+                for degrees in (0, 30, 45, 77):
+                    points = shapes.place(curve.points, degrees, side)
+                    row = measure_masks(shapes.stroke(points, width, (side, side)))
+                    truths = [width, curve.arc_chord, curve.squared_curvature, curve.grisan]
+                    for name, truth in zip(
+                        ["vessel_calibre_px", *_TORTUOSITY], truths, strict=True
+                    ):
+                        errors[name].append(abs(row[name] / truth - 1) if truth else 0)
+        yield (
+            f"Drawn shapes, {side} px: worst error in width / arc over chord / curvature / Grisan",
+            " / ".join(f"{max(each):.1%}" for each in errors.values()),
+        )
+
+
+def ranks(split: str) -> Lines:
+    traces = defaultdict(list)
+    with (_data() / "RET-TORT" / "centrelines.csv").open() as file:
+        for row in csv.DictReader(file):
+            key = row["kind"], row["vessel"], int(row["clinical_rank"])
+            traces[key].append((float(row["y"]), float(row["x"])))
+    for kind, plural in [("artery", "arteries"), ("vein", "veins")]:
+        keys = [key for key in traces if key[0] == kind]
+        values = np.array([tortuosity(traces[key], field_px=1200) for key in keys])
+        found = [spearmanr(each, [key[2] for key in keys])[0] for each in values.T]
+        yield (
+            f"RET-TORT {plural}: Spearman of arc over chord / curvature / Grisan",
+            " / ".join(f"{each:.3f}" for each in found),
+        )
+
+
+def labels(split: str) -> Lines:
+    def score(row: Row) -> dict[str, float]:
+        result, scores = _measurer()(row.image), {}
+        if row.av:
+            artery, vein, uncertain = read_av(row.av)
+            scored = result.vessels.fov & ~uncertain & ~(artery & vein)
+            scores["artery"] = metrics.confusion(result.artery, artery, scored).dice
+            scores["vein"] = metrics.confusion(result.vein, vein, scored).dice
+            # Where no expert marked the disc, both sides use the model's.
+            disc = row.disc or result.disc
+            theirs = measure_masks(artery=artery, vein=vein, disc=disc, fov=row.fov)["avr"]
+            ours = result.row["avr"]
+            scores["avr"] = ours - theirs if ours and theirs else np.nan
+            scores["has_avr"] = ours is not None
+        if row.disc:
+            scores["disc"] = metrics.confusion(result.disc, io.read_mask(row.disc)).dice
+        return scores
+
+    rows = list(dict.fromkeys(_rows(split, "av") + _rows(split, "disc")))
+    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row, scores in zip(rows, _each(score, rows), strict=True):
+        for name, value in scores.items():
+            found[name][row.dataset].append(value)
+    for dataset, artery in found["artery"].items():
+        dice = f"{np.mean(artery):.3f} / {np.mean(found['vein'][dataset]):.3f}"
+        yield f"Artery / vein Dice, {dataset}", dice
+    for dataset, disc in found["disc"].items():
+        yield f"Disc Dice, {dataset}", f"{np.mean(disc):.3f}"
+    discs = np.concatenate(list(found["disc"].values()))
+    yield "Disc found (Dice over 0.5)", f"{(discs > 0.5).sum()} of {len(discs)}"
+    given = np.concatenate(list(found["has_avr"].values()))
+    yield "Photographs that get an AVR", f"{given.sum()} of {len(given)}"
+    gaps = {dataset: np.array(values) for dataset, values in found["avr"].items()}
+    for dataset, gap in (gaps | {"all": np.concatenate(list(gaps.values()))}).items():
+        if len(gap := gap[np.isfinite(gap)]):
+            yield (
+                f"AVR against the experts' labels, {dataset}: mean absolute / mean difference",
+                f"{abs(gap).mean():.3f} / {gap.mean():+.3f} (n = {len(gap)})",
+            )
+
+
+def steadiness(split: str) -> Lines:
+    changes = {
+        "mirrored": lambda pixels: cv2.flip(pixels, 1),
+        "upside down": lambda pixels: cv2.flip(pixels, 0),
+        "at 3/4 size": lambda p: cv2.resize(
+            p, None, fx=0.75, fy=0.75, interpolation=cv2.INTER_AREA
+        ),
+        "at 1/2 size": lambda p: cv2.resize(p, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA),
+    }
+
+    def moves(row: Row) -> np.ndarray:
+        pixels = io.read_image(row.image).pixels
+        results = [
+            _measurer()(each).row for each in (pixels, *(f(pixels) for f in changes.values()))
+        ]
+        values = np.array([[each["avr"], each["quality"]] for each in results], float)
+        return abs(values[1:] - values[0])
+
+    rows = [row for row in _rows(split, "av") if row.dataset in ("HRF", "TONGREN")]
+    for name, (avr, quality) in zip(
+        changes, np.transpose(_each(moves, rows), (1, 2, 0)), strict=True
+    ):
+        avr = avr[np.isfinite(avr)]
+        yield (
+            f"HRF and TONGREN {name}: change in AVR, mean / worst; in quality, mean",
+            f"{avr.mean():.3f} / {avr.max():.3f} (n = {len(avr)}); {quality.mean():.3f}",
+        )
+
+
+def _pvbm(masks: dict[str, np.ndarray], x: int, y: int, radius: int) -> dict[str, float]:
+    """PVBM's geometry and equivalents for arteries and veins, with one grid for its fractals."""
+    from PVBM.CentralRetinalAnalysis import CREVBMs
+    from PVBM.FractalAnalysis import MultifractalVBMs
+    from PVBM.GeometryAnalysis import GeometricalVBMs
+    from skimage.morphology import skeletonize
+
+    rows, cols = np.indices(masks["artery"].shape)
+    distance = np.hypot(rows - y, cols - x) / radius
+    outside, zone_b = distance > 1, (distance >= 2) & (distance < 3)
+    values = {}
+    for kind, name in [("artery", "crae"), ("vein", "crve")]:
+        mask, skeleton = masks[kind] * 1.0, skeletonize(masks[kind]) * 1.0
+        geometry = GeometricalVBMs().compute_geomVBMs(mask, skeleton * outside, x, y, radius)[0]
+        values[f"{kind}_area"], values[f"{kind}_arc_chord"] = geometry[:2]
+        MultifractalVBMs(optimize=False).compute_multifractals(mask)
+        values[f"{name}_px"] = CREVBMs().compute_central_retinal_equivalents(
+            mask * zone_b, skeleton * zone_b, x, y, radius, artery=kind == "artery"
+        )[0][f"{name}k"]
+    return values | {"avr": values["crae_px"] / values["crve_px"]}
+
+
+def pvbm(split: str) -> Lines:
+    sys.setrecursionlimit(100_000)  # it walks the skeleton by recursion
+    warnings.simplefilter("ignore")
+    seconds, pairs = np.zeros(2), defaultdict(list)
+    rows = [row for row in _rows(split, "av", "disc") if row.dataset == "IOSTAR"]
+    for row in rows:
+        assert row.av and row.disc
+        artery, vein, _ = read_av(row.av)
+        masks, disc = {"artery": artery, "vein": vein}, io.read_mask(row.disc)
+        measure_masks(**masks, disc=disc)
+        start = time.process_time()
+        ours = measure_masks(**masks, disc=disc)
+        middle = time.process_time()
+        place = (ours["disc_x_px"], ours["disc_y_px"], ours["disc_diameter_px"] / 2)
+        with redirect_stdout(sys.stderr):
+            theirs = _pvbm(masks, *map(round, place))
+        seconds += (middle - start, time.process_time() - middle)
+        ours |= {f"{kind}_area": ours[f"{kind}_density"] * disc.size for kind in masks}
+        for name, value in theirs.items():
+            if ours[name] is not None and value > 0:
+                pairs[name].append((ours[name], value))
+    mine, other = seconds / len(rows)
+    yield (
+        "CPU time for one eye's IOSTAR masks (1024 px): ours / PVBM",
+        f"{mine:.3f} s / {other:.2f} s ({other / mine:.0f}x)",
+    )
+    eye = shapes.eye()
+    both = measure_masks(**eye), _pvbm(eye, 512, 512, 72)
+    yield (
+        "A drawn eye's CRAE, truly 15.15 px: ours / PVBM",
+        " / ".join(f"{each['crae_px']:.2f}" for each in both),
+    )
+    yield (
+        "Its straight arteries' arc over chord: ours / PVBM",
+        " / ".join(f"{each['artery_arc_chord']:.3f}" for each in both),
+    )
+    for name, values in pairs.items():
+        a, b = np.transpose(values)
+        yield (
+            f"Against PVBM, {name}: median ratio, Pearson's r",
+            f"{np.median(a / b):.3f}, {np.corrcoef(a, b)[0, 1]:.2f} (n = {len(a)})",
+        )
+
+
+def speed(split: str) -> Lines:
+    photographs = [row.image for row in _rows("test") if row.dataset == "HRF"]
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = []
+        for run, copies in enumerate([1, 1, 6]):  # the first compiles
+            source = Path(folder) / f"in{run}"
+            source.mkdir()
+            for copy in range(copies):
+                for path in photographs:
+                    (source / f"{copy}_{path.name}").write_bytes(path.read_bytes())
+            start = np.array([time.perf_counter(), time.process_time()])
+            segment_archive(source, Path(folder) / f"out{run}", measure=True)
+            seconds.append(np.array([time.perf_counter(), time.process_time()]) - start)
+    wall, cpu = (seconds[2] - seconds[1]) / (5 * len(photographs))
+    yield (
+        f"`segment --measure` on 3504x2336 JPEGs, {usable_cores()} cores, after start-up",
+        f"{1 / wall:.1f} images/s ({cpu * 1000:.0f} CPU-ms each)",
+    )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (drawn, ranks, labels, steadiness, pvbm, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
+    parser.add_argument("--split", default="test", choices=["train", "test"])
+    args = parser.parse_args()
+    print("| Check | Result |\n|---|---|")
+    for name in args.parts or parts:
+        for check, result in parts[name](args.split):
+            print(f"| {check} | {result} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Every column's name, unit and definition. Tables and the data dictionary both come from here."""
+
+from dataclasses import dataclass
+
+from jaxvessel.archive.task import Column
+
+Row = dict[str, float | int | str | None]
+
+# Goes up when a definition changes, so that no table mixes old values with new.
+DEFINITIONS = 1
+
+KINDS = {"vessel": "vessels", "artery": "arteries", "vein": "veins"}
+# Inner and outer radius, in disc radii from the disc's centre.
+ZONES = {"zone_b": (2.0, 3.0), "zone_c": (2.0, 5.0)}
+REGIONS = {"": "the whole field", "zone_b": "zone B", "zone_c": "zone C"}
+# The power of length in a quantity -> its column's suffix and its unit, for px or um.
+_UNITS = {1: ("{}", "{}"), -1: ("per_{}", "1/{}"), -2: ("per_{}2", "1/{}^2")}
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A measurement. One with a power of length has a column in pixels and one in microns."""
+
+    stem: str
+    definition: str
+    power: int = 0
+    unit: str = "ratio"  # of a quantity without length
+
+    def name(self, length_unit: str = "px") -> str:
+        if not self.power:
+            return self.stem
+        return f"{self.stem}_{_UNITS[self.power][0].format(length_unit)}"
+
+    def columns(self) -> list[Column]:
+        if not self.power:
+            kind = {"count": int, "text": str}.get(self.unit, float)
+            return [Column(self.stem, kind, "" if kind is str else self.unit, self.definition)]
+        unit = _UNITS[self.power][1]
+        return [Column(self.name(u), float, unit.format(u), self.definition) for u in ("px", "um")]
+
+
+def stem(*parts: str) -> str:
+    return "_".join(part for part in parts if part)
+
+
+# Taken for each kind of vessel in each region.
+PER_REGION = [
+    Quantity("calibre", "Mean width at right angles to the centreline, junctions left out", 1),
+    Quantity("arc_chord", "Total length of the segments over the total of their chords"),
+    Quantity("squared_curvature", "Mean of the squared curvature along the segments", -2),
+    Quantity("grisan", "Grisan's tortuosity density; mean over segments, weighted by length", -1),
+    Quantity("fractal_dimension", "Box-counting dimension of the centrelines", unit="none"),
+    Quantity("density", "Share of the visible retina that is covered"),
+    Quantity("length", "Total length of the centrelines", 1),
+    Quantity("bifurcations", "Junctions at which exactly three segments meet", unit="count"),
+]
+
+
+def _equivalents(suffix: str, zone: str) -> list[Quantity]:
+    source = f"from the six widest in {zone}, by Knudtson's formula"
+    count = f"cross a circle round the disc in {zone}; the median over the circles"
+    return [
+        Quantity(stem("avr", suffix), f"Arteriovenous ratio in {zone}: CRAE over CRVE"),
+        Quantity(stem("crae", suffix), f"Central retinal artery equivalent, {source}", 1),
+        Quantity(stem("crve", suffix), f"Central retinal vein equivalent, {source}", 1),
+        Quantity(stem("crae_vessels", suffix), f"How many arteries {count}", unit="count"),
+        Quantity(stem("crve_vessels", suffix), f"How many veins {count}", unit="count"),
+    ]
+
+
+SUMMARY = [
+    *_equivalents("", "zone B"),
+    *_equivalents("zone_c", "zone C"),
+    Quantity("disc_x_px", "Column of the disc's centroid; the leftmost pixel is 0", unit="px"),
+    Quantity("disc_y_px", "Row of the disc's centroid; the top pixel is 0", unit="px"),
+    Quantity("disc_diameter", "Diameter of the circle that has the disc's area", 1),
+    Quantity("zone_b_visible", "Share of zone B that lies in the field of view"),
+    Quantity("zone_c_visible", "Share of zone C that lies in the field of view"),
+    Quantity("fov_diameter", "Longer side of the box around the field of view", 1),
+    Quantity("fov_source", "photograph, mask, or frame if all of it had to count", unit="text"),
+    Quantity("um_per_px", "Side of one of the input's pixels on the retina", unit="um"),
+    Quantity("pixel_size_source", "Where that came from: list, option, dicom or disc", unit="text"),
+    Quantity("unmeasured", "Why values are empty, as `what: why; what: why`", unit="text"),
+]
+QUALITY = [
+    Quantity("quality", "Product of the four scores below; higher is better", unit="0 to 1"),
+    Quantity("quality_flags", "Any of blurred, exposure, obscured and uncertain", unit="text"),
+    Quantity("quality_sharpness", "Fine detail relative to coarse detail", unit="0 to 1"),
+    Quantity("quality_exposure", "How far the retina is from black and from glare", unit="0 to 1"),
+    Quantity("quality_field", "Share of the field that has vessels nearby", unit="0 to 1"),
+    Quantity("quality_confidence", "The Dice score that the vessel model expects", unit="0 to 1"),
+]
+QUANTITIES = SUMMARY + [
+    Quantity(
+        stem(kind, each.stem, region),
+        f"{each.definition} ({plural}, {place})",
+        each.power,
+        each.unit,
+    )
+    for region, place in REGIONS.items()
+    for kind, plural in KINDS.items()
+    for each in PER_REGION
+]
+MASK_COLUMNS = [column for quantity in QUANTITIES for column in quantity.columns()]
+COLUMNS = [column for quantity in QUALITY for column in quantity.columns()] + MASK_COLUMNS

@@ -1,0 +1,51 @@
+"""The optic disc as one plausible region."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+# The disc's diameter as a share of the field's: about 0.13 at 45 degrees and 0.2 at 30.
+_DIAMETERS = (0.04, 0.5)
+_ROUNDNESS = 0.35  # least share of its enclosing circle that a disc fills; a half disc has 0.5
+_RIVAL = 0.6  # a second region with this share of the best one's evidence makes both doubtful
+
+
+@dataclass(frozen=True)
+class Disc:
+    row: float
+    col: float
+    radius: float  # of the circle with the same area
+    outline: np.ndarray  # int32 (n, 1, 2) as (x, y): a convex polygon
+
+    def mask(self, shape: tuple[int, ...]) -> np.ndarray:
+        return cv2.fillConvexPoly(np.zeros(shape, np.uint8), self.outline, (1,)).view(bool)
+
+
+def find_disc(soft: np.ndarray, field_px: float) -> Disc | str:
+    """The disc in a uint8 (h, w) map that is above 127 on it, or the reason why there is none.
+
+    It is the convex hull of the best region, because vessels cut notches into a disc's mask.
+    """
+    mask = (soft > 127).view(np.uint8)
+    candidates = []
+    for contour in cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]:
+        left, top, width, height = cv2.boundingRect(contour)
+        if not _DIAMETERS[0] <= max(width, height) / field_px <= _DIAMETERS[1]:
+            continue
+        hull = cv2.convexHull(contour)
+        region = np.zeros((height, width), np.uint8)
+        cv2.fillConvexPoly(region, hull - np.array([left, top], np.int32), (1,))
+        if region.sum() >= _ROUNDNESS * math.pi * cv2.minEnclosingCircle(hull)[1] ** 2:
+            evidence = (soft[top : top + height, left : left + width] / 255 - 0.5)[region > 0]
+            candidates.append((float(evidence.clip(0).sum()), hull, region, top, left))
+    if not candidates:
+        return "not found"
+    candidates.sort(key=lambda candidate: -candidate[0])
+    if len(candidates) > 1 and candidates[1][0] > _RIVAL * candidates[0][0]:
+        return "not found, as two regions look like it"
+    _, outline, region, top, left = candidates[0]
+    moments = cv2.moments(region, binaryImage=True)
+    row, col = top + moments["m01"] / moments["m00"], left + moments["m10"] / moments["m00"]
+    return Disc(row, col, math.sqrt(moments["m00"] / math.pi), outline)

@@ -1,0 +1,178 @@
+"""The vessel graph: ordered, smooth centrelines with widths, and the junctions between them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+
+from jaxvessel_kernels.centrelines import clearances, refine
+from jaxvessel_kernels.skeleton import join, thin, trace
+
+# Lengths below are in units of 1/1024 of the field's diameter, about 13 µm at 45 degrees,
+# so that the same eye gives the same graph from any camera resolution.
+UNITS_PER_FIELD = 1024
+SMOOTHING = 4.0
+_REACH = 64.0  # the farthest edge that is looked for
+_SPUR = 5.0  # a twig must stand this far out of its parent
+_PINHOLE = 5.0  # holes up to this side are filled
+_SPECK = 10.0  # shorter lone pieces are not vessels
+LEVEL = 127.5  # where the edge lies in a soft map
+
+
+def unit_px(field_px: float) -> float:
+    """The unit of length, which stops shrinking where pixels become too coarse for it."""
+    return max(field_px / UNITS_PER_FIELD, 0.5)
+
+
+def look_up(image: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The pixels of an (h, w) image that are nearest to (..., 2) points."""
+    nearest = tuple(np.rint(np.moveaxis(points, -1, 0)).astype(np.intp))
+    return image.ravel()[np.ravel_multi_index(nearest, image.shape, mode="clip")]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Segments run from one junction or free end to the next. Lengths are in the map's pixels."""
+
+    points: np.ndarray  # (n, 2) as (row, col), about one unit apart, segment after segment
+    widths: np.ndarray  # (n,), NaN in junctions and wherever an edge was not found
+    starts: np.ndarray  # (segments + 1,) offsets into the points
+    ends: np.ndarray  # (segments, 2): the junction at each end, or -1 at a free end
+    margins: np.ndarray  # (segments, 2): how far each end's junction or tip bends the line
+    junctions: np.ndarray  # (junctions, 2) as (row, col)
+    unit: float
+
+    @cached_property
+    def segment(self) -> np.ndarray:
+        """(n,): the segment that each point belongs to."""
+        return np.repeat(np.arange(len(self.ends)), np.diff(self.starts))
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """(n,): the length of centreline that each point stands for."""
+        gaps = np.hypot(*np.diff(self.points, axis=0).T) * (np.diff(self.segment) == 0)
+        return (np.append(gaps, 0) + np.append(0, gaps))[: len(self.points)] / 2
+
+    @cached_property
+    def clear(self) -> np.ndarray:
+        """(n,) bool: the points that lie outside every junction."""
+        skip = np.rint(self.margins * (self.ends >= 0) / self.unit)
+        index = np.arange(len(self.points))
+        first, last = self.starts[:-1] + skip[:, 0], self.starts[1:] - skip[:, 1]
+        return (index >= first[self.segment]) & (index < last[self.segment])
+
+    @cached_property
+    def inner(self) -> np.ndarray:
+        """(segments,) bool: short links that lie wholly inside one junction, as in a crossing."""
+        return (self.ends[:, 0] == self.ends[:, 1]) & (self.ends[:, 0] >= 0)
+
+    @cached_property
+    def degrees(self) -> np.ndarray:
+        """(junctions,): how many segments leave each junction."""
+        ends = self.ends[~self.inner]
+        return np.bincount(ends[ends >= 0], minlength=len(self.junctions))
+
+    @cached_property
+    def normals(self) -> np.ndarray:
+        """(n, 2): unit vectors at right angles to the centreline, all to one side of it."""
+        index = np.arange(len(self.points))
+        after = np.minimum(index + 1, self.starts[1:][self.segment] - 1)
+        before = np.maximum(index - 1, self.starts[:-1][self.segment])
+        down, right = (self.points[after] - self.points[before]).T
+        return np.stack([right, -down], axis=1) / (np.hypot(down, right)[:, None] + 1e-12)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Add up (n,) values over each segment."""
+        return np.bincount(self.segment, values, minlength=len(self.ends))
+
+    def mean_widths(self, where: np.ndarray | bool = True, at_least: int = 1) -> np.ndarray:
+        """(segments,): mean width over the chosen points; NaN with too few of them."""
+        measured = np.isfinite(self.widths) & where
+        counts = self.sums(measured)
+        totals = self.sums(np.where(measured, self.widths, 0))
+        return totals / np.where(counts >= at_least, counts, np.nan)
+
+
+@dataclass(frozen=True)
+class _Chains:
+    pixels: np.ndarray  # flat indices into the padded skeleton, chain after chain
+    starts: np.ndarray
+    points: np.ndarray  # the same pixels as (row, col) in the map
+    nodes: np.ndarray  # (chains, 2): the node at each end
+    node_points: np.ndarray
+    degrees: np.ndarray  # (nodes,)
+    radii: np.ndarray  # (nodes,): half the vessel's width there
+    lengths: np.ndarray  # (chains,)
+
+
+def _trace(skeleton: np.ndarray, pixels: np.ndarray, soft: np.ndarray, unit: float) -> _Chains:
+    flat, width = skeleton.ravel(), skeleton.shape[1]
+    chains, starts = trace(flat, width, pixels[flat[pixels] > 0])
+    points = np.stack(np.divmod(chains, width), axis=1) - 1.0
+    tips = np.stack([starts[:-1], starts[1:] - 1], axis=1)
+    _, first, nodes, degrees = np.unique(
+        chains[tips].ravel(), return_index=True, return_inverse=True, return_counts=True
+    )
+    node_points = points[tips.ravel()[first]]
+    radii = clearances(soft, LEVEL, node_points, _REACH * unit)
+    along = np.append(0, np.hypot(*np.diff(points, axis=0).T).cumsum())
+    lengths = along[tips[:, 1]] - along[tips[:, 0]]
+    return _Chains(
+        chains, starts, points, nodes.reshape(-1, 2), node_points, degrees, radii, lengths
+    )
+
+
+def _erase_spurs(skeleton: np.ndarray, chains: _Chains, unit: float) -> None:
+    """Remove the twigs that thinning grows from a rough edge, and lone specks."""
+    free = chains.degrees[chains.nodes] == 1
+    parent_radius = (chains.radii[chains.nodes] * ~free).max(axis=1)
+    shortest = np.where(free.all(axis=1), _SPECK * unit, parent_radius + _SPUR * unit)
+    spur = free.any(axis=1) & (chains.lengths < shortest)
+    doomed = np.repeat(spur, np.diff(chains.starts))
+    doomed[chains.starts[:-1]] &= free[:, 0]
+    doomed[chains.starts[1:] - 1] &= free[:, 1]
+    skeleton.ravel()[chains.pixels[doomed]] = 0
+
+
+def _fill_pinholes(mask: np.ndarray, unit: float) -> None:
+    """A pinhole would put a loop and two junctions into the skeleton."""
+    for contour in cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]:
+        # Holes wind the other way from outlines.
+        if 0 < cv2.contourArea(contour, oriented=True) <= (_PINHOLE * unit + 1) ** 2:
+            cv2.fillPoly(mask, [contour], (1,))
+
+
+def build_graph(soft: np.ndarray, unit: float) -> Graph:
+    """The graph of a uint8 (h, w) map in which vessels lie above `LEVEL`."""
+    skeleton = np.pad(soft > int(LEVEL), 1).view(np.uint8)
+    _fill_pinholes(skeleton, unit)
+    pixels = np.flatnonzero(skeleton.view(bool))
+    thin(skeleton.ravel(), skeleton.shape[1], pixels)
+    _erase_spurs(skeleton, _trace(skeleton, pixels, soft, unit), unit)
+    chains = _trace(skeleton, pixels, soft, unit)
+
+    # Thinning splits a crossing into two forks. Forks whose vessels overlap are one junction.
+    forks = chains.degrees >= 3
+    radii = chains.radii[chains.nodes]
+    close = forks[chains.nodes].all(axis=1) & (chains.lengths < radii.sum(axis=1) + 2 * unit)
+    roots = join(chains.nodes[close], len(forks))
+    junction = np.full(len(forks), -1)
+    _, junction[forks], sizes = np.unique(roots[forks], return_inverse=True, return_counts=True)
+    centres = np.zeros((len(sizes), 2))
+    np.add.at(centres, junction[forks], chains.node_points[forks])
+
+    margins = np.where(forks[chains.nodes], 1.5 * radii + unit, radii + unit)
+    points, widths, starts = refine(
+        soft, LEVEL, chains.points, chains.starts, margins, unit, SMOOTHING, _REACH * unit
+    )
+    ends = junction[chains.nodes]
+    return Graph(points, widths, starts, ends, margins, centres / sizes[:, None], unit)
+
+
+def class_graphs(artery: np.ndarray, vein: np.ndarray, unit: float) -> dict[str, Graph]:
+    """A graph for each of two soft maps, so that a crossing is no junction and has no width."""
+    graphs = {"artery": build_graph(artery, unit), "vein": build_graph(vein, unit)}
+    for graph, other in zip(graphs.values(), (vein, artery), strict=True):
+        graph.widths[look_up(other, graph.points) > LEVEL] = np.nan
+    return graphs

@@ -1,0 +1,183 @@
+"""From maps of the vessels to one row of measurements."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxvessel.fundus.measure.calibre import VESSELS, equivalent
+from jaxvessel.fundus.measure.columns import KINDS, QUANTITIES, REGIONS, ZONES, Row, stem
+from jaxvessel.fundus.measure.disc import Disc
+from jaxvessel.fundus.measure.graph import UNITS_PER_FIELD, Graph, look_up
+from jaxvessel.fundus.measure.pixel_size import Scale
+from jaxvessel.fundus.measure.shape import (
+    SHORTEST,
+    cell_centres,
+    fractal_dimension,
+    graph_tortuosity,
+)
+from jaxvessel_kernels.morphometry import area_within
+
+_LEAST_VISIBLE = 0.5  # of a zone, for its six widest vessels to be in view
+_WHOLE_DISC = 0.92  # of a circle a tenth wider than the disc must be in view
+_FRACTAL_LENGTH = 256  # units of centreline, twice the largest box
+
+
+@dataclass(frozen=True)
+class Retina:
+    """All that is measured, on one grid."""
+
+    masks: Mapping[str, np.ndarray]  # by kind: bool (h, w), false outside the field
+    graphs: Mapping[str, Graph]  # by kind; arteries and veins may be missing
+    fov: np.ndarray  # bool (h, w)
+    field_px: float
+    fov_source: str
+    disc: Disc | str  # or why there is none
+    to_input: np.ndarray  # (2, 2): the input's (row, col) are to_input[0] * ours + to_input[1]
+
+
+@dataclass(frozen=True)
+class _Region:
+    """A ring round a centre, or without one the whole field."""
+
+    centre: tuple[float, float] | None = None
+    inner: float = 0.0
+    outer: float = math.inf
+
+    def distances(self, points: np.ndarray) -> np.ndarray:
+        if self.centre is None:
+            return np.zeros(points.shape[:-1])
+        row, col = self.centre
+        return np.sqrt((points[..., 0] - row) ** 2 + (points[..., 1] - col) ** 2)
+
+    def holds(self, points: np.ndarray) -> np.ndarray:
+        distances = self.distances(points)
+        return (distances >= self.inner) & (distances < self.outer)
+
+    def area(self, mask: np.ndarray) -> int:
+        if self.centre is None:
+            return int(np.count_nonzero(mask))
+        return area_within(mask, *self.centre, self.outer) - area_within(
+            mask, *self.centre, self.inner
+        )
+
+    def visible(self, fov: np.ndarray) -> float:
+        return min(self.area(fov) / (math.pi * (self.outer**2 - self.inner**2)), 1.0)
+
+
+def measure_retina(retina: Retina, scale: Scale) -> Row:
+    """A value, or None, for each of `MASK_COLUMNS`, with lengths in the input's pixels."""
+    # By stem, in the grid's pixels.
+    values: Row = {"fov_diameter": retina.field_px, "fov_source": retina.fov_source}
+    missing: list[str] = []
+    regions = {"": _Region()}
+    if isinstance(disc := retina.disc, Disc):
+        row, col = retina.to_input[0] * (disc.row, disc.col) + retina.to_input[1]
+        values |= {"disc_x_px": float(col), "disc_y_px": float(row)}
+        # A disc that the rim cuts would read too small, and take the zones with it.
+        around = _Region((disc.row, disc.col), 0, 1.1 * disc.radius)
+        if around.visible(retina.fov) < _WHOLE_DISC:
+            disc = "cut by the edge of the field"
+    if isinstance(disc, Disc):
+        values["disc_diameter"] = 2 * disc.radius
+        for name, (inner, outer) in ZONES.items():
+            regions[name] = _Region((disc.row, disc.col), inner * disc.radius, outer * disc.radius)
+    else:
+        missing.append(f"disc size, zones and avr: disc {disc}")
+    if len(retina.graphs) < len(KINDS):
+        missing.append("arteries, veins and avr: no artery and vein masks")
+
+    centres = cell_centres(retina.fov.shape, retina.field_px)
+    in_view = look_up(retina.fov, centres)
+    for name, region in regions.items():
+        visible = region.area(retina.fov)
+        cells = in_view & region.holds(centres)
+        for kind in retina.graphs:
+            found, why = _in_region(retina, kind, region, visible, cells)
+            values |= {stem(kind, key, name): value for key, value in found.items()}
+            missing += [f"{KINDS[kind]} in {REGIONS[name]}: {reason}" for reason in why]
+        if name:
+            values[f"{name}_visible"] = share = region.visible(retina.fov)
+            if len(retina.graphs) == len(KINDS):
+                found, why = _equivalents(retina.graphs, name, region, share)
+                values |= found
+                missing += why
+
+    zoom = math.sqrt(retina.to_input[0].prod())
+    disc_px = 2 * disc.radius * zoom if isinstance(disc, Disc) else None
+    size_um, source = scale.resolve(retina.field_px * zoom, disc_px)
+    if size_um is None:
+        missing.append(f"microns: {source}")
+    else:
+        values |= {"um_per_px": size_um, "pixel_size_source": source}
+    values["unmeasured"] = "; ".join(missing)
+    return _with_units(values, zoom, size_um)
+
+
+def _in_region(
+    retina: Retina, kind: str, region: _Region, visible: int, cells: np.ndarray
+) -> tuple[Row, list[str]]:
+    graph = retina.graphs[kind]
+    inside = region.holds(graph.points)
+    length = float(graph.steps[inside].sum())
+    if not (length and visible):
+        return {}, ["none found"]
+    values: Row = {
+        "length": length,
+        "density": region.area(retina.masks[kind]) / visible,
+        "bifurcations": int((region.holds(graph.junctions) & (graph.degrees == 3)).sum()),
+    }
+    missing = []
+    if (measured := inside & np.isfinite(graph.widths)).any():
+        values["calibre"] = float(np.average(graph.widths[measured], weights=graph.steps[measured]))
+    else:
+        missing.append("no clear edges for calibre")
+    if tortuosity := graph_tortuosity(graph, inside):
+        values |= tortuosity._asdict()
+    else:
+        missing.append(f"no segment of 1/{UNITS_PER_FIELD // SHORTEST} of the field for tortuosity")
+    if length >= _FRACTAL_LENGTH * graph.unit:
+        values["fractal_dimension"] = fractal_dimension(
+            graph.points[inside], cells, retina.field_px
+        )
+    else:
+        missing.append("too few for a fractal dimension")
+    return values, missing
+
+
+def _equivalents(
+    graphs: Mapping[str, Graph], zone: str, region: _Region, visible: float
+) -> tuple[Row, list[str]]:
+    suffix = "" if zone == "zone_b" else zone
+    avr = stem("avr", suffix)
+    if visible < _LEAST_VISIBLE:
+        return {}, [f"{avr}: under half of {REGIONS[zone]} is visible"]
+    values: Row = {}
+    missing, widths = [], []
+    for kind, name in [("artery", "crae"), ("vein", "crve")]:
+        distances = region.distances(graphs[kind].points)
+        found = equivalent(graphs[kind], distances, region.inner, region.outer, kind)
+        values |= {stem(name, suffix): found.width, stem(name, "vessels", suffix): found.vessels}
+        if found.width is None:
+            missing.append(f"{avr}: {found.vessels} of {VESSELS} {KINDS[kind]} in {REGIONS[zone]}")
+        else:
+            widths.append(found.width)
+    if not missing:
+        values[avr] = widths[0] / widths[1]
+    return values, missing
+
+
+def _with_units(values: Row, zoom: float, size_um: float | None) -> Row:
+    row: Row = {}
+    for quantity in QUANTITIES:
+        value, power = values.get(quantity.stem), quantity.power
+        if not power:
+            row[quantity.stem] = value
+            continue
+        pixels = None if value is None else float(value) * zoom**power
+        row[quantity.name("px")] = pixels
+        row[quantity.name("um")] = (
+            pixels * size_um**power if pixels is not None and size_um else None
+        )
+    return row

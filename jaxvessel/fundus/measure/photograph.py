@@ -1,0 +1,146 @@
+"""Photographs in; arteries, veins, the disc and a row of measurements out."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import cv2
+import numpy as np
+
+from jaxvessel.errors import UsageError
+from jaxvessel.fundus.frame import Picture
+from jaxvessel.fundus.measure.classes import classify
+from jaxvessel.fundus.measure.columns import Row
+from jaxvessel.fundus.measure.disc import Disc, find_disc
+from jaxvessel.fundus.measure.graph import LEVEL, build_graph, class_graphs, unit_px
+from jaxvessel.fundus.measure.morphometry import Retina, measure_retina
+from jaxvessel.fundus.measure.pixel_size import Scale
+from jaxvessel.fundus.measure.quality import quality
+from jaxvessel.fundus.segment import ModelSource, Segmentation, Segmenter
+from jaxvessel_kernels.vessel_classes import ARTERY, VEIN
+
+# Indexed by `Measurement.av`: background, artery, vein, crossing.
+AV_COLOURS = [(0, 0, 0), (255, 0, 0), (0, 0, 255), (0, 255, 0)]
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    """One photograph's measurements. The full-size arrays are made when they are first read.
+
+    Attributes:
+        row: A value, or None, for each of `COLUMNS`.
+        vessels: The segmentation that was measured.
+    """
+
+    row: Row
+    vessels: Segmentation
+    _classes: np.ndarray
+    _disc: Disc | str
+
+    @cached_property
+    def av(self) -> np.ndarray:
+        """uint8 (height, width): 0 background, 1 artery, 2 vein, 3 crossing."""
+        top, left, height, width = self.vessels.frame.box
+        labels = self.vessels.mask.astype(np.uint8)
+        part = labels[top : top + height, left : left + width]
+        classes = cv2.resize(self._classes, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+        np.multiply(part, classes[: part.shape[0], : part.shape[1]], out=part)
+        return labels
+
+    @cached_property
+    def artery(self) -> np.ndarray:
+        """bool (height, width), crossings included."""
+        return self.av & ARTERY > 0
+
+    @cached_property
+    def vein(self) -> np.ndarray:
+        """bool (height, width), crossings included."""
+        return self.av & VEIN > 0
+
+    @cached_property
+    def disc(self) -> np.ndarray:
+        """bool (height, width); all false if no disc was found."""
+        frame = self.vessels.frame
+        if isinstance(self._disc, str):
+            return np.zeros(frame.shape, bool)
+        return frame.restore_mask(self._disc.mask(frame.inside.shape))
+
+    def __repr__(self) -> str:
+        return f"Measurement({self.vessels.frame.name!r}, avr={self.row['avr']})"
+
+
+class Measurer:
+    """The three loaded models. It may be called from many threads at once.
+
+    Args:
+        model: The vessel model, or a `Segmenter` of it.
+        av_model: Tells arteries from veins.
+        disc_model: Finds the optic disc.
+        pixel_size_um: Microns of retina per pixel. It overrides a DICOM file's own.
+        disc_diameter_um: A disc size to assume, for microns without a pixel size.
+        **engine_options: `precision`, `batch_size` and `devices`, as for `Engine`.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource | Segmenter = "default",
+        *,
+        av_model: ModelSource = "av",
+        disc_model: ModelSource = "disc",
+        pixel_size_um: float | None = None,
+        disc_diameter_um: float | None = None,
+        **engine_options: Any,
+    ) -> None:
+        self._scale = Scale(option=pixel_size_um, disc_diameter_um=disc_diameter_um)
+        self.segmenter = (
+            model if isinstance(model, Segmenter) else Segmenter(model, **engine_options)
+        )
+        self._av = Segmenter(av_model, **engine_options)
+        self._disc = Segmenter(disc_model, **engine_options)
+        for each, target in [(self.segmenter, "vessels"), (self._av, "av"), (self._disc, "disc")]:
+            if (found := each.model.about.get("target", "vessels")) != target:
+                raise UsageError(f"the model given for {target!r} finds {found!r}")
+
+    def __call__(
+        self, image: Picture, fov: Picture | None = None, *, name: str | None = None
+    ) -> Measurement:
+        """Segment and measure one photograph, or raise an `InputError` that names it."""
+        return self.measure(self.segmenter(image, fov, name=name))
+
+    def measure(self, vessels: Segmentation, listed_pixel_size: str = "") -> Measurement:
+        """Measure a photograph that has been segmented."""
+        frame = vessels.frame
+        av = self._av.probabilities(frame)
+        disc = _soft(self._disc.probabilities(frame)[..., 0], self._disc.threshold)
+        scale = replace(self._scale, listed=listed_pixel_size, dicom=frame.pixel_size_um)
+        return measure_probabilities(vessels, av, disc, scale)
+
+
+def measure_probabilities(
+    vessels: Segmentation, av: np.ndarray, soft_disc: np.ndarray, scale: Scale
+) -> Measurement:
+    """All that follows the networks, on the frame. `av` is float32 (h, w, 2)."""
+    frame = vessels.frame
+    field_px = float(max(cv2.boundingRect(frame.inside.view(np.uint8))[2:]))
+    unit = unit_px(field_px)
+    soft = _soft(vessels.working, vessels.threshold)
+    graph = build_graph(soft, unit)
+    classes = classify(graph, *cv2.split(av))
+    artery, vein = soft * (classes & ARTERY), soft * (classes >> 1)
+    graphs = {"vessel": graph} | class_graphs(artery, vein, unit)
+    masks = {"vessel": soft > 127, "artery": artery > 127, "vein": vein > 127}
+    disc = find_disc(soft_disc, field_px)
+    zoom = np.divide(frame.box[2:], frame.inside.shape)
+    to_input = np.stack([zoom, np.add(frame.box[:2], (zoom - 1) / 2)])
+    source = "photograph" if frame.supplied is None else "mask"
+    retina = Retina(masks, graphs, frame.inside, field_px, source, disc, to_input)
+    row = quality(frame, vessels.working, masks["vessel"]) | measure_retina(retina, scale)
+    return Measurement(row, vessels, classes, disc)
+
+
+def _soft(probability: np.ndarray, threshold: float) -> np.ndarray:
+    """uint8, with the threshold at `LEVEL`. It is linear, so edges stay where they are."""
+    gain = LEVEL / min(threshold, 1 - threshold)
+    return cv2.addWeighted(
+        probability, gain, probability, 0, LEVEL - gain * threshold, dtype=cv2.CV_8U
+    )

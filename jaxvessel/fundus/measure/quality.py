@@ -1,0 +1,72 @@
+"""How far a photograph can be trusted. It flags, and drops nothing."""
+
+import cv2
+import numpy as np
+
+from jaxvessel.fundus.frame import Frame
+from jaxvessel.fundus.measure.columns import Row
+
+_SIDE_PX = 384  # every field is judged at this size, so resolution does not count
+# A score under its limit raises the flag.
+FLAGS = {
+    "sharpness": ("blurred", 0.5),
+    "exposure": ("exposure", 0.6),
+    "field": ("obscured", 0.7),
+    "confidence": ("uncertain", 0.5),
+}
+
+
+def quality(frame: Frame, probability: np.ndarray, mask: np.ndarray) -> Row:
+    """The `QUALITY` columns, given the vessels' (h, w) probability and mask on the frame."""
+    factor = _SIDE_PX / max(frame.inside.shape)
+    size = tuple(max(1, round(side * factor)) for side in frame.inside.shape[::-1])
+    method = cv2.INTER_AREA if factor < 1 else cv2.INTER_CUBIC
+    green = cv2.resize(cv2.extractChannel(frame.pixels, 1), size, interpolation=method)
+    inside = cv2.resize(frame.inside.view(np.uint8), size, interpolation=cv2.INTER_NEAREST_EXACT)
+    scores = {
+        "sharpness": _sharpness(green, inside),
+        "exposure": _exposure(green, inside),
+        "field": _coverage(mask, frame.inside),
+        "confidence": _confidence(probability, mask),
+    }
+    flags = [flag for name, (flag, limit) in FLAGS.items() if scores[name] < limit]
+    row: Row = {"quality": float(np.prod(list(scores.values()))), "quality_flags": " ".join(flags)}
+    return row | {f"quality_{name}": score for name, score in scores.items()}
+
+
+def _sharpness(green: np.ndarray, inside: np.ndarray) -> float:
+    """From the ratio of contrast in two octaves, which brightness and pigment do not change."""
+    core = cv2.erode(inside, np.ones((25, 25), np.uint8), borderValue=(0,))  # clear of the rim
+    fine, middle, coarse = (
+        cv2.GaussianBlur(green.astype(np.float32), (0, 0), sigma) for sigma in (1, 2, 4)
+    )
+    upper, lower = (
+        cv2.mean(np.square(band / (coarse + 4)), core)[0] ** 0.5
+        for band in (fine - middle, middle - coarse)
+    )
+    # The ratio is near 0.8 in good photographs, and tends to 0.3 when no detail is left.
+    excess = max(upper / (lower + 0.001) - 0.3, 0.0)
+    return 1 - 0.5 ** ((excess / 0.28) ** 2)
+
+
+def _exposure(green: np.ndarray, inside: np.ndarray) -> float:
+    levels = np.arange(256)
+    worth = (1 - np.exp(-levels / 25)) * np.clip((250 - levels) / 60, 0, 1)
+    return cv2.mean(cv2.LUT(green, worth.astype(np.float32)), inside)[0]
+
+
+def _coverage(mask: np.ndarray, inside: np.ndarray) -> float:
+    """Lashes, shadows and reflections leave parts of the field without vessels."""
+    side = max(mask.shape)
+    block = max(1, side // 128)
+    seen = cv2.dilate(mask.view(np.uint8), np.ones((block, block), np.uint8))[::block, ::block]
+    distances = cv2.distanceTransform(1 - seen, cv2.DIST_L2, cv2.DIST_MASK_5) * (block / side)
+    field = inside[::block, ::block]
+    near = np.clip((0.12 - distances[field]) / 0.04, 0, 1).sum()
+    # Cameras trim up to a fifth off the circle. A field that is smaller has lost a part to shadow.
+    return float(near / max(np.count_nonzero(field), 0.8 * np.pi / 4 * (side / block) ** 2))
+
+
+def _confidence(probability: np.ndarray, mask: np.ndarray) -> float:
+    hits = probability[mask]
+    return float(2 * hits.sum() / max(len(hits) + probability.sum(), 1))

@@ -1,0 +1,97 @@
+"""Tortuosity and fractal dimension of centrelines."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxvessel.errors import InputError
+from jaxvessel.fundus.measure.graph import SMOOTHING, UNITS_PER_FIELD, Graph, unit_px
+from jaxvessel_kernels.centrelines import resample, smooth
+from jaxvessel_kernels.morphometry import bends
+
+SHORTEST = 32  # units of centreline from which tortuosity is taken
+_DEAD_BAND = 0.1  # radians
+_LONGEST_TRACE = 100  # fields
+_LEVELS = 6  # boxes from 1/256 to 1/8 of the field
+_CELLS_PER_FIELD = 256
+
+
+class Tortuosity(NamedTuple):
+    arc_chord: float
+    squared_curvature: float  # 1 / px^2
+    grisan: float  # 1 / px
+
+
+def _pool(points: np.ndarray, runs: np.ndarray) -> Tortuosity | None:
+    measured = bends(points, runs, _DEAD_BAND)
+    # A closed loop has no chord.
+    length, chord, curvature, grisan = measured[measured[:, 1] > 0.05 * measured[:, 0]].T
+    if not len(length):
+        return None
+    total = length.sum()
+    return Tortuosity(
+        float(total / chord.sum()),
+        float(curvature @ length / total),
+        float(grisan @ length / total),
+    )
+
+
+def graph_tortuosity(graph: Graph, where: np.ndarray) -> Tortuosity | None:
+    """Pooled over the unbroken stretches of segments at whose points `where` (n,) is true."""
+    label = np.where(where & graph.clear, graph.segment, -1)
+    cuts = np.flatnonzero(np.diff(label, prepend=-2, append=-2))
+    runs = np.stack([cuts[:-1], cuts[1:]], axis=1)
+    return _pool(graph.points, runs[(label[runs[:, 0]] >= 0) & (np.diff(cuts) > SHORTEST)])
+
+
+def tortuosity(points: np.ndarray, *, field_px: float = UNITS_PER_FIELD) -> Tortuosity:
+    """The tortuosity of one traced vessel, from (n, 2) points in order along it, in pixels.
+
+    Sparse points are joined by a cubic spline. `field_px`, the diameter of the field of view,
+    sets the smoothing.
+    """
+    from scipy.interpolate import CubicSpline
+
+    points = np.asarray(points, float)
+    if points.ndim != 2 or points.shape[1] != 2 or not np.isfinite(points).all():
+        raise InputError(f"points: expected finite numbers of shape (n, 2), not {points.shape}")
+    unit = unit_px(field_px)
+    steps = np.hypot(*np.diff(points, axis=0).T)
+    if not 4 * unit <= steps.sum() <= _LONGEST_TRACE * field_px:
+        raise InputError(f"points: a trace of {steps.sum():g} px in a field of {field_px:g} px")
+    along, distinct = np.unique(np.append(0, steps.cumsum()), return_index=True)
+    dense = np.linspace(0, along[-1], int(2 * along[-1] / unit))
+    line = resample(np.ascontiguousarray(CubicSpline(along, points[distinct])(dense)), unit)
+    result = _pool(smooth(line, np.ones(len(line)), SMOOTHING), np.array([[0, len(line)]]))
+    if result is None:
+        raise InputError("points: the trace is a closed loop, which has no chord")
+    return result
+
+
+def cell_centres(shape: tuple[int, ...], field_px: float) -> np.ndarray:
+    """(rows, cols, 2): the centres of a grid of the smallest boxes, laid over an image."""
+    side = field_px / _CELLS_PER_FIELD
+    rows, cols = ((np.arange(math.ceil(length / side)) + 0.5) * side - 0.5 for length in shape)
+    return np.stack(np.meshgrid(rows, cols, indexing="ij"), axis=-1)
+
+
+def fractal_dimension(points: np.ndarray, region: np.ndarray, field_px: float) -> float:
+    """The box-counting dimension of dense (n, 2) points in a bool region over `cell_centres`.
+
+    Boxes that hold a point are counted as a share of those that touch the region. Plain counts
+    would give straight vessels across a narrow zone a dimension below 1.
+    """
+    cells = ((points + 0.5) * (_CELLS_PER_FIELD / field_px)).astype(np.intp)
+    held = np.zeros(region.shape, bool)
+    held.flat[np.ravel_multi_index(tuple(cells.T), region.shape, mode="clip")] = True
+    boxes = np.pad(np.stack([held, region | held]), [(0, 0), (0, 2**_LEVELS), (0, 2**_LEVELS)])
+    shares = []
+    for level in range(_LEVELS):
+        shares.append(np.count_nonzero(boxes[0]) / np.count_nonzero(boxes[1]))
+        # Growing a set by a box counts the boxes that meet it at every offset of the grid.
+        side = 2**level
+        boxes[:, side:] |= boxes[:, :-side]
+        boxes[:, :, side:] |= boxes[:, :, :-side]
+    levels = np.arange(_LEVELS) - (_LEVELS - 1) / 2
+    return float(2 - levels @ np.log2(shares) / (levels @ levels))
