@@ -70,7 +70,7 @@ def evaluate(
         raise UsageError(f"the field's erosion cannot be negative: {erode_px}")
     listed = read_index(index)
     rows = _select(listed, [datasets] if isinstance(datasets, str) else datasets, split)
-    group_of = _groups(listed, group_by)
+    group_of = groups(listed, group_by)
     if results is not None:
         examinee = answers.from_folder(results, listed)
     else:
@@ -138,7 +138,8 @@ def _by_dataset(rows: list[Row], examinee: Examinee) -> dict[str, list[Row]]:
     return dict(sets)
 
 
-def _groups(listed: list[Row], group_by: PathLike | None) -> Callable[[Row], str]:
+def groups(listed: list[Row], group_by: PathLike | None) -> Callable[[Row], str]:
+    """A function from a row to its group, by a column of the index or by a list of images."""
     if group_by is None:
         return lambda row: ""
     text = os.fspath(group_by)
@@ -150,7 +151,7 @@ def _groups(listed: list[Row], group_by: PathLike | None) -> Callable[[Row], str
     for row in listed:
         for ending in answers.path_endings(row.image):
             images[ending].add(row.image)
-    groups: dict[Path, str] = {}
+    assigned: dict[Path, str] = {}
     for line, cells in read_table(text, ["image"]).rows:
         name = cell(cells, "image").replace("\\", "/")
         if len(images[name]) != 1:
@@ -158,9 +159,9 @@ def _groups(listed: list[Row], group_by: PathLike | None) -> Callable[[Row], str
             raise InputError(f"{text}, line {line}: {name!r} {problem} the index")
         has_groups = find_column(list(cells), "group")
         group = (cell(cells, "group") or "other") if has_groups else Path(text).stem
-        if groups.setdefault(next(iter(images[name])), group) != group:
+        if assigned.setdefault(next(iter(images[name])), group) != group:
             raise InputError(f"{text}, line {line}: {name!r} is in two groups")
-    return lambda row: groups.get(row.image, "other")
+    return lambda row: assigned.get(row.image, "other")
 
 
 def _answer(examinee: Examinee, row: Row, erode_px: int) -> tuple[Answer, dict[str, Any], str]:

@@ -37,15 +37,19 @@ def read_labels(row: Row, parts: tuple[str, ...], erode_px: int) -> dict[str, np
         labels["artery"], labels["vein"], labels["uncertain"] = read_av(row.av)
     if labels:
         field = io.read_mask(row.fov) if row.fov else read_frame(row.image).restore_field()
-        square = np.ones((2 * erode_px + 1,) * 2, np.uint8)
-        # The picture's edge ends the field too: no patch fits across it.
-        labels["inside"] = cv2.erode(field.view(np.uint8), square, borderValue=0).view(bool)
+        labels["inside"] = eroded(field, erode_px)
         if not labels["inside"].any():
             raise InputError(f"{row.image}: no pixel of the field of view is left to score")
     if row.disc and "disc" in parts:
         labels["disc"] = io.read_mask(row.disc)
     check_sizes(row.image, labels)
     return labels
+
+
+def eroded(field: np.ndarray, erode_px: int) -> np.ndarray:
+    """The centres of the squares of side 2 * erode_px + 1 that lie within field and picture."""
+    square = np.ones((2 * erode_px + 1,) * 2, np.uint8)
+    return cv2.erode(field.view(np.uint8), square, borderValue=0).view(bool)
 
 
 def check_sizes(image: Path, masks: dict[str, np.ndarray]) -> None:
@@ -85,7 +89,16 @@ def tally(answer: Answer, labels: dict[str, np.ndarray], by_width: bool) -> dict
 
 
 def capillary_territory(truth: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """The pixels that are nearer to a labelled capillary than to a thick vessel.
+    """The pixels that are nearer to a labelled capillary than to a thick vessel."""
+    to_fine, to_thick = (
+        cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+        for mask in split_by_width(truth, inside)
+    )
+    return to_fine < to_thick
+
+
+def split_by_width(truth: np.ndarray, inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The labels' capillaries and thick vessels.
 
     After Liskowski and Krawiec: thick vessels are the pieces of at least 100 pixels that survive
     a 3x3 opening, and capillaries the pieces of at least 8 that remain.
@@ -94,12 +107,7 @@ def capillary_territory(truth: np.ndarray, inside: np.ndarray) -> np.ndarray:
     side = 2 * max(1, round(1.5 * scale - 0.5)) + 1
     opened = cv2.morphologyEx(truth.view(np.uint8), cv2.MORPH_OPEN, np.ones((side, side), np.uint8))
     thick = _pieces(opened.view(bool), 100 * scale**2)
-    fine = _pieces(truth & ~thick, 8 * scale**2)
-    to_fine, to_thick = (
-        cv2.distanceTransform((~mask).view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-        for mask in (fine, thick)
-    )
-    return to_fine < to_thick
+    return _pieces(truth & ~thick, 8 * scale**2), thick
 
 
 def _pieces(mask: np.ndarray, least_px: float) -> np.ndarray:
