@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxvessel.archive import containers, storage
 from jaxvessel.archive.entry import Entry, group_entry, safe_name
+from jaxvessel.archive.inputs import Input
 from jaxvessel.archive.task import Task
 
 log = logging.getLogger(__name__)
@@ -128,7 +129,8 @@ class Lister:
             folders[entry.name.rpartition("/")[0]].append(entry)
         for folder, files in folders.items():
             by_name = {e.name.rpartition("/")[2]: e for e in files if not e.parts}
-            parts = [by_name[name] for name in self._group(sorted(by_name, key=natural_order))]
+            offered = {name: Input(by_name[name]) for name in sorted(by_name, key=natural_order)}
+            parts = [by_name[name] for name in self._group(offered)]
             if parts:
                 yield group_entry(folder or root_name, _location_of(folder, parts[0]), parts)
             taken = set(parts)

@@ -54,19 +54,21 @@ def claim(
 ) -> Iterator[tuple[Folder, dict[str, Any]]]:
     """Hold the folder for a run. Yields it, with the record of what it holds."""
     folder = Folder(out, os.urandom(6).hex())
+    alone = False
     with ExitStack() as stack:
         if folder.remote:
             folder.scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxvessel-"))
         else:
             Path(out, STATE).mkdir(parents=True, exist_ok=True)
             locked = _lock(stack, out, "lock", shared=shard is not None)
+            alone = locked and not shard
             if shard:
                 _lock(stack, out, f"lock-{shard[0] % shard[1]}-of-{shard[1]}", shared=False)
-            elif locked:  # nobody else is here, so whatever is there was left by a kill
+            elif alone:  # nobody else is here, so whatever is there was left by a kill
                 shutil.rmtree(Path(folder.scratch).parent, ignore_errors=True)
             Path(folder.scratch).mkdir(parents=True)
             stack.callback(shutil.rmtree, folder.scratch, ignore_errors=True)
-        if overwrite:
+        if overwrite or (alone and _holds_nothing(folder)):
             _delete_results(folder)
         yield folder, _agree_on_record(folder, task)
 
@@ -126,6 +128,16 @@ def _what_matters(record: dict[str, Any]) -> dict[str, Any]:
         "jaxvessel version": record["version"],
         "columns": [(column["name"], column["kind"]) for column in record["columns"]],
     }
+
+
+def _holds_nothing(folder: Folder) -> bool:
+    """Whether earlier runs left only their settings, as when the model would not load."""
+    try:
+        below = journal_folder(read_record(folder.location))
+    except UsageError:
+        return False
+    sizes = [storage.status(folder.path(f"{below}/{name}")).size for name in folder.names(below)]
+    return bool(sizes) and not any(sizes)
 
 
 def _delete_results(folder: Folder) -> None:

@@ -116,7 +116,7 @@ def run_archive(
 
             try:
                 writer.append(b"".join(plan.moved))
-                _dispatch(task, folder, record["id"], plan, tally, ray, workers)
+                _dispatch(task, folder, plan, tally, ray, workers)
             except BaseException:
                 with suppress(OSError, UsageError):  # the first cause is the one to report
                     save()
@@ -133,7 +133,6 @@ def run_archive(
 def _dispatch(
     task: Task,
     folder: storage.Folder,
-    record_id: str,
     plan: Plan,
     tally: Progress,
     ray: str | None,
@@ -144,7 +143,7 @@ def _dispatch(
     if ray:
         from jaxvessel.archive.ray_driver import run_on_ray
 
-        run_on_ray(task, folder, record_id, plan, tally, ray, workers)
+        run_on_ray(task, folder, plan, tally, ray, workers)
         return
     cores = workers or local.available_cores()
     if plan.suspects:

@@ -83,9 +83,10 @@ class Task(ABC):
         """Lower-case endings, such as ".zarr", of folders that are one input with all they hold."""
         return ()
 
-    def group(self, file_names: Sequence[str]) -> Sequence[str]:
-        """Of one folder's files, in natural order, those that together are one input.
+    def group(self, files: Mapping[str, Input]) -> Sequence[str]:
+        """Of one folder's files, by file name in natural order, the names that form one input.
 
         That input is named after the folder and has them as `Input.parts`, in the order returned.
+        This is asked while listing, on every run, so read as little as will do.
         """
         return ()

@@ -1,0 +1,67 @@
+# A small head and two four-chip TPU machines on Google Cloud, for an archive in Cloud Storage.
+# It passes Ray's schema, but has not been launched, and nothing here has run on a TPU.
+# Fill in the project. From the source folder, with google-api-python-client installed:
+#
+#   python -m pip wheel --no-deps -w dist .
+#   ray up cluster/gcp_tpu.yaml
+#   ray submit cluster/gcp_tpu.yaml cluster/segment_job.py -- gs://BUCKET/images gs://BUCKET/results
+#   ray down cluster/gcp_tpu.yaml    # the machines cost money until then
+cluster_name: jaxvessel-tpu
+max_workers: 2
+
+provider:
+  type: gcp
+  region: us-west4
+  availability_zone: us-west4-a
+  project_id: YOUR_PROJECT
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0} # it only hands out work
+    node_config:
+      machineType: n2-standard-4
+      disks:
+        - boot: true
+          autoDelete: true
+          type: PERSISTENT
+          initializeParams:
+            diskSizeGb: 50
+            sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts
+  tpu:
+    min_workers: 2 # a run uses the nodes that are up; it does not ask for more
+    max_workers: 2
+    resources: {TPU: 4}
+    node_config:
+      acceleratorType: v5litepod-4 # keep to types with one host: each chip works by itself
+      runtimeVersion: v2-alpha-tpuv5-lite
+      schedulingConfig: {preemptible: true}
+
+file_mounts:
+  ~/jaxvessel-dist: dist
+
+# These images have an older Python, and Ray needs the same version on every node.
+setup_commands:
+  - sudo apt-get update && sudo apt-get install -y python3-pip
+  - test -d ~/jaxvessel-env || (python3 -m pip install --user uv && python3 -m uv venv --seed --python 3.12.11 ~/jaxvessel-env)
+  - grep -q jaxvessel-env ~/.bashrc || echo 'export PATH=~/jaxvessel-env/bin:$PATH' >> ~/.bashrc
+
+head_setup_commands:
+  - ~/jaxvessel-env/bin/pip install ray==2.61.0 google-api-python-client "$(ls -t ~/jaxvessel-dist/jaxvessel-*.whl | head -1)[gcs]"
+
+worker_setup_commands:
+  - ~/jaxvessel-env/bin/pip install ray==2.61.0 "$(ls -t ~/jaxvessel-dist/jaxvessel-*.whl | head -1)[tpu,gcs]"
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536;
+    RAY_USAGE_STATS_REPORT_URL=disabled:// ray start --head --port=6379 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

@@ -1,0 +1,138 @@
+"""Misfortunes on a real Ray cluster of several nodes, run in turn so that it starts only once."""
+
+import os
+import signal
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import ray
+from archive_toy import Toy, assert_complete, calls, make_files, numbered, rows, wait_for
+from ray.cluster_utils import Cluster
+
+from jaxvessel.archive import Column, Output, run_archive, schedule
+from jaxvessel.archive.spread import worker_map
+from jaxvessel.errors import InputError, UsageError
+
+SMALL = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 80 * 2**20}
+
+
+def begin(home, files, task=Toy):
+    folder = make_files(home / "in", files)
+    threads = ThreadPoolExecutor(1)
+    return threads.submit(run_archive, task(notes=str(home)), folder, home / "out", ray="auto")
+
+
+def at_gate(home, name):
+    return wait_for(lambda: [pid for pid, called in calls(home) if called == name])[0]
+
+
+def actor_killed(home, cluster):
+    files = numbered(60) | {"030.jpg": b"gate"}
+    running = begin(home, files)
+    os.kill(at_gate(home, "030.jpg"), signal.SIGKILL)
+    (home / "open").touch()
+    assert running.result().done == 60
+    assert_complete(home / "out", files)
+
+
+@mock.patch.object(schedule, "_LATE_AFTER_S", 1e9)  # or a repeat would hide the loss
+def node_added_then_removed(home, cluster):
+    files = numbered(60) | {"000.jpg": b"gate", "030.jpg": b"gate"}
+    running = begin(home, files)
+    first = at_gate(home, "000.jpg")
+    node = cluster.add_node(**SMALL)
+    assert at_gate(home, "030.jpg") != first  # the new node has done the 29 between
+    cluster.remove_node(node, allow_graceful=False)
+    (home / "open").touch()
+    assert running.result().done == 60
+    assert_complete(home / "out", files)
+
+
+def deadly_file(home, cluster):
+    summary = begin(home, numbered(60) | {"030.jpg": b"crash"}).result()
+    assert (summary.done, summary.failed, len(rows(home / "out"))) == (59, 1, 60)
+    assert "killed its worker" in rows(home / "out")["030.jpg"]["reason"]
+    assert [name for _, name in calls(home)].count("030.jpg") == 3
+
+
+def model_cannot_load(home, cluster):
+    with pytest.raises(UsageError, match=r"no worker could start.*no such model"):
+        begin(home, numbered(2), partial(Toy, "missing")).result()
+
+
+@dataclass(frozen=True)
+class Threads(Toy):
+    def columns(self):
+        return [Column("xla", int), Column("platforms", str)]
+
+    def process(self, item):
+        import jax.numpy as jnp
+
+        (jnp.ones((64, 64)) @ jnp.ones((64, 64))).block_until_ready()
+        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        row = {"xla": sum("XLAEigen" in n for n in names), "platforms": os.environ["JAX_PLATFORMS"]}
+        return Output(row, {})
+
+
+def share_of_cores(home, cluster):
+    begin(home, numbered(1), Threads).result()
+    assert "jax" not in sys.modules
+    if sys.platform == "linux":
+        row = rows(home / "out")["000.jpg"]
+        assert (row["xla"], row["platforms"]) == ("1", "cpu")
+
+
+def square(home, n):
+    if n == 3 and not (home / "died").exists():
+        (home / "died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if n < 0:
+        raise InputError("negative")
+    return n * n
+
+
+def ordered_map(home, cluster):
+    with worker_map("auto") as map_:
+        assert list(map_(partial(square, home), range(8))) == [n * n for n in range(8)]
+        with pytest.raises(InputError, match=r"^negative$"):
+            list(map_(partial(square, home), [-1]))
+
+
+def hung_worker(home, cluster):
+    cluster.add_node(**SMALL)
+    files = numbered(20) | {"010.jpg": b"hang once"}
+    assert begin(home, files).result().done == 20
+    assert_complete(home / "out", files)
+
+
+SCENARIOS = [
+    actor_killed,
+    node_added_then_removed,
+    deadly_file,
+    model_cannot_load,
+    share_of_cores,
+    ordered_map,
+    hung_worker,
+]
+
+if __name__ == "__main__":
+    del os.environ["JAX_PLATFORMS"]  # for the workers to set
+    cluster = Cluster(initialize_head=True, head_node_args=SMALL | {"include_dashboard": False})
+    ray.init(address=cluster.address)
+    try:
+        for scenario in SCENARIOS:
+            (home := Path(sys.argv[1], scenario.__name__)).mkdir()
+            scenario(home, cluster)
+            print("passed:", scenario.__name__, flush=True)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+        os._exit(0)  # a failed scenario may have left its run waiting

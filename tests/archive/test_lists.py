@@ -1,0 +1,124 @@
+import pyarrow.parquet
+import pytest
+from archive_toy import Toy, make_files, rows
+
+from jaxvessel.archive import read_results, run_archive
+from jaxvessel.errors import InputError
+from jaxvessel.io.tables import cell, parse_number, read_table
+
+
+@pytest.fixture
+def run_list(tmp_path, out):
+    make_files(tmp_path, {"study/img/a.jpg": b"1", "study/img/b c.jpg": b"22", "far/d.jpg": b"333"})
+
+    def run(text, **options):
+        (tmp_path / "study/list.csv").write_text(text, encoding="utf-8")
+        return run_archive(Toy(), tmp_path / "study/list.csv", out, **options)
+
+    return run
+
+
+def test_columns_are_carried_unchanged(run_list, out):
+    run_list('id,path,sphere,note\n007,img/a.jpg,-1.50," é, ""x""\ny"\n1e3,img\\b c.jpg ,+2,\n')
+    carried = [["007", "-1.50", ' é, "x"\ny'], ["1e3", "+2", ""]]
+    table = pyarrow.parquet.read_table(out / "results.parquet")
+    assert table.column_names[:7] == ["input", "status", "reason", "id", "sphere", "note", "size"]
+    assert table["size"].to_pylist() == [1, 2]
+    for found in (rows(out).values(), table.to_pylist(), [r.fields for r in read_results(out)]):
+        assert [[row[key] for key in ("id", "sphere", "note")] for row in found] == carried
+
+
+def test_a_corrected_cell_reaches_the_results(run_list, out):
+    run_list("path,id\nimg/a.jpg,1\nimg/b c.jpg,2\n")
+    assert run_list("path,id\nimg/a.jpg,1\nimg/b c.jpg,3\n").skipped == 1
+    assert rows(out)["img/b c.jpg"]["id"] == "3"
+
+
+def test_every_row_is_accounted_for(run_list, out):
+    text = "scan,id\nimg/a.jpg,1\nimg/a.jpg,2\n../far/d.jpg,3\nimg/gone.jpg,4\n,5\n"
+    for shard in (1, 2, 3):
+        run_list(text, path_column="scan", shard=(shard, 3))
+    found = {row["id"]: (row["size"], row["reason"]) for row in rows(out).values()}
+    assert found == {
+        "1": ("1", ""),
+        "2": ("1", ""),
+        "3": ("3", ""),
+        "4": ("", "cannot be read: no such file"),
+        "5": ("", "the row has no path"),
+    }
+    assert rows(out)["d.jpg"]["id"] == "3"
+    assert run_list(text, path_column="scan").skipped == 3
+
+
+def test_a_row_may_name_a_folder(run_list, out):
+    run_list("path,id\nimg,07\n")
+    assert {n: row["id"] for n, row in rows(out).items()} == {
+        "img/a.jpg": "07",
+        "img/b c.jpg": "07",
+    }
+
+
+def test_columns_named_like_ours_are_kept_apart(run_list, out):
+    run_list("path,status,size,list_size\nimg/a.jpg,case,L,x\n")
+    row = rows(out)["img/a.jpg"]
+    keys = ("status", "list_status", "size", "list_list_size", "list_size")
+    assert [row[key] for key in keys] == ["ok", "case", "1", "L", "x"]
+
+
+def test_formulas_stay_text_in_the_csv(run_list, out):
+    run_list("path,=note\nimg/a.jpg,=1+1\n@x.jpg,-\n")
+    assert {name: row["'=note"] for name, row in rows(out).items()} == {
+        "img/a.jpg": "'=1+1",
+        "'@x.jpg": "-",
+    }
+    assert pyarrow.parquet.read_table(out / "results.parquet")["=note"].to_pylist() == ["-", "=1+1"]
+
+
+def test_companions_from_a_column(run_list, out):
+    run_list("path,FOV\nimg/a.jpg,../far/d.jpg\nimg/b c.jpg,\n../far/d.jpg,gone.png\n")
+    found = rows(out)
+    assert (found["img/a.jpg"]["fov_text"], found["img/b c.jpg"]["status"]) == ("333", "ok")
+    assert found["d.jpg"]["reason"] == "gone.png: cannot be read: no such file"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,id\na.jpg,007\n",
+        "\ufeffpath,id\r\na.jpg,007",
+        "path,id\ra.jpg,007\r",
+        "sep=;\npath;id\na.jpg;007\n;\n",
+        'Path\t ID \t\n"a.jpg"\t007\t\n',
+        "Images, visit 1\npath\n\npath,id,,\n\na.jpg,007,,\npath,id\n",
+    ],
+)
+def test_tables_as_people_save_them(text):
+    table = read_table(text.encode(), ["path"])
+    assert [(row.cells[table.key], cell(row.cells, "id")) for row in table.rows] == [
+        ("a.jpg", "007")
+    ]
+
+
+@pytest.mark.parametrize(
+    "data, message",
+    [
+        (b"", "needs a header row"),
+        (b"a.jpg,1\n", "column named path"),
+        ("path\né.jpg".encode("cp1252"), "not UTF-8"),
+        ("path\na.jpg".encode("utf-16"), "not UTF-8"),
+        (b"path,id,ID\n", "two columns are named"),
+        (b"path,id\na.jpg,1\nb,c.jpg,2\n", "line 3: 3 cells"),
+        (b'path,id\na.jpg,"1\nb.jpg,2\n', "line 2.*quotes"),
+    ],
+)
+def test_unreadable_tables_name_the_cause(data, message):
+    with pytest.raises(InputError, match=f"list.csv.*{message}"):
+        list(read_table(data, ["path"], name="list.csv").rows)
+
+
+def test_numbers():
+    known = {" 6.5": 6.5, "6,5": 6.5, "0,125": 0.125, "1E-2": 0.01, "": None, "NA": None}
+    assert {text: parse_number(text, "size") for text in known} == known
+    for text in ("1,234", "6 um", "inf", "1e999", "1_0"):
+        with pytest.raises(InputError, match="size is"):
+            parse_number(text, "size")
