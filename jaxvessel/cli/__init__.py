@@ -13,8 +13,10 @@ _COMMANDS: list[str] = [
     "demo",
     "segment",
     "measure",
+    "em",
     "train",
     "evaluate",
+    "report",
 ]
 
 

@@ -36,6 +36,10 @@ class Policy:
             raise UsageError(f"the order must be one of {', '.join(ORDERS)}, not {self.order!r}")
 
     @property
+    def mode(self) -> str:
+        return f"{self.order}, {'with' if self.context else 'no'} context"
+
+    @property
     def channels(self) -> tuple[str, ...]:
         """The channels that its graph must have."""
         return self.features + (("mito",) if self.context and "mito" not in self.features else ())
@@ -77,7 +81,7 @@ def agglomerate(graph: Graph, policy: Policy) -> np.ndarray:
         survivors, places = np.unique(owner, return_inverse=True)
         members, originals = places[members], originals[survivors]
         if left:
-            graph = contract(graph, owner)
+            graph = contract(graph.brief(), owner)  # only the first step reads the full rows
     return originals[members]
 
 

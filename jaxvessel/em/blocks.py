@@ -63,3 +63,11 @@ def folds(shape: Sequence[int], axes: int, count: int) -> list[list[Box]]:
         [(*box[:axis], slice(start, stop), *box[axis + 1 :]) for box in regions(shape, axes)]
         for start, stop in itertools.pairwise(cuts)
     ]
+
+
+def middle_section(shape: Sequence[int], side: int = 2048) -> Box:
+    """The part of a volume to show in a picture."""
+    return tuple(
+        slice(max(length - most, 0) // 2, max(length - most, 0) // 2 + min(length, most))
+        for length, most in zip(shape, (1, side, side), strict=True)
+    )

@@ -1,7 +1,7 @@
 """The region graph: a node for each fragment, an edge for each pair that shares a face."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,13 @@ class Graph:
 
     def node_means(self, channel: str) -> np.ndarray:
         return self.nodes[:, SUMS + self.channels.index(channel)] / (255 * self.sizes)
+
+    def brief(self) -> "Graph":
+        """The graph with only sizes and sums."""
+        length = em_graph.row_length(len(self.channels), brief=True)
+        return replace(
+            self, nodes=self.nodes[:, :length].copy(), edges=self.edges[:, :length].copy()
+        )
 
 
 def renumber(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
@@ -73,46 +80,46 @@ def build_graph(
     keys, numbers = table[table[:, 0] != 0].astype(np.int64).T
     pairs = np.empty((len(keys), 2), np.int64)
     pairs[numbers] = np.stack([keys >> 32, keys & 0xFFFFFFFF], axis=1) - 1
-    return _sum_by_id(tuple(channels), ids[1:], nodes[1:], pairs, edges[: len(pairs)])
+    return _sum_by_id([Graph(tuple(channels), ids[1:], nodes[1:], pairs, edges[: len(pairs)])])
 
 
 def add_graphs(graphs: Sequence[Graph]) -> Graph:
     """The graph of several blocks together."""
-    if len(graphs) == 1:
-        return graphs[0]
-    starts = np.cumsum([0, *(len(graph.ids) for graph in graphs[:-1])])
-    return _sum_by_id(
-        graphs[0].channels,
-        np.concatenate([graph.ids for graph in graphs]),
-        np.concatenate([graph.nodes for graph in graphs]),
-        np.concatenate([graph.pairs + at for graph, at in zip(graphs, starts, strict=True)]),
-        np.concatenate([graph.edges for graph in graphs]),
-    )
+    return graphs[0] if len(graphs) == 1 else _sum_by_id(graphs)
 
 
 def contract(graph: Graph, owner: np.ndarray) -> Graph:
     """The graph after each node i has joined node owner[i]."""
-    return _sum_by_id(graph.channels, graph.ids[owner], graph.nodes, graph.pairs, graph.edges)
+    return _sum_by_id([replace(graph, ids=graph.ids[owner])])
 
 
-def _sum_by_id(
-    channels: tuple[str, ...],
-    ids: np.ndarray,
-    nodes: np.ndarray,
-    pairs: np.ndarray,
-    edges: np.ndarray,
-) -> Graph:
+def _sum_by_id(graphs: Sequence[Graph]) -> Graph:
     """Add up the nodes that share an id, and then the edges that share their nodes."""
-    unique_ids, position = np.unique(ids, return_inverse=True)
-    node_sums = np.zeros((len(unique_ids), nodes.shape[1]), np.int64)
-    em_graph.add_rows(node_sums, position, nodes)
+    ids = np.unique(np.concatenate([graph.ids for graph in graphs]))
+    places = [np.searchsorted(ids, graph.ids) for graph in graphs]
+    keys = []
+    for graph, place in zip(graphs, places, strict=True):
+        a, b = place[graph.pairs].T
+        keys.append(np.where(a == b, -1, np.minimum(a, b) << 32 | np.maximum(a, b)))
+    # The -1 of an edge within one node sorts first, and `add_rows` passes over it.
+    distinct, targets = np.unique(np.concatenate([[-1], *keys]), return_inverse=True)
+    distinct, targets = distinct[1:], targets[1:] - 1
 
-    a, b = position[pairs].T
-    keys = np.minimum(a, b) << 32 | np.maximum(a, b)
-    keys, inverse = np.unique(keys[a != b], return_inverse=True)
-    targets = np.full(len(pairs), -1)
-    targets[a != b] = inverse
-    edge_sums = np.zeros((len(keys), edges.shape[1]), np.int64)
-    em_graph.add_rows(edge_sums, targets, edges)
-    new_pairs = np.stack([keys >> 32, keys & 0xFFFFFFFF], axis=1)
-    return Graph(channels, unique_ids, node_sums, new_pairs, edge_sums)
+    nodes = np.zeros((len(ids), graphs[0].nodes.shape[1]), np.int64)
+    edges = np.zeros((len(distinct), nodes.shape[1]), np.int64)
+    start = 0
+    for graph, place in zip(graphs, places, strict=True):
+        em_graph.add_rows(nodes, place, graph.nodes)
+        em_graph.add_rows(edges, targets[start : start + len(graph.pairs)], graph.edges)
+        start += len(graph.pairs)
+    pairs = np.stack([distinct >> 32, distinct & 0xFFFFFFFF], axis=1)
+    return Graph(graphs[0].channels, ids, nodes, pairs, edges)
+
+
+def relabel(fragments: np.ndarray, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """uint32 (Z, Y, X) in which each of the sorted ids has become its label, and 0 stays 0."""
+    dense = np.empty(fragments.shape, np.int32)
+    present = renumber(fragments, dense)[1:]
+    lookup = np.append(0, labels[np.searchsorted(ids, present)]).astype(np.uint32)
+    em_graph.look_up(dense.view(np.uint32).ravel(), lookup)
+    return dense.view(np.uint32)

@@ -1,7 +1,7 @@
 """A volume's arrays by role, in memory or on disk, and the checks on them."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -153,9 +153,8 @@ def open_volume(
     Each role is looked for under its own name. A file of one array is `raw`.
 
     Args:
-        sources: Other places, by role. Each is a key in the file, `FILE`, `FILE:KEY`, "." for a
-            file's one array, or "none" to do without. `{dir}` and `{stem}` in FILE stand for the
-            folder of `path` and its name without the extension.
+        sources: Other places, by role. Each is a key in the file, `FILE[:KEY]`, `FOLDER/[:KEY]`
+            for the file of the same name there, "." for a file's one array, or "none".
     """
     path, sources = Path(path), dict(sources or {})
     name = name or str(path)
@@ -172,11 +171,12 @@ def open_volume(
                 elif role in root:
                     arrays[role] = _pick(root, role, name)
             elif source != "none":
-                file, key = split_source(source, path)
-                if file is None:
+                place, key = split_source(source)
+                if not place:
                     arrays[role] = _pick(root, key, name)
                 else:
-                    label = f"{name}: {file}"
+                    file = _namesake(path, Path(place)) if is_folder(place) else Path(place)
+                    label = f"{name}: {file.name}"
                     arrays[role] = _pick(_open(file, label, stack), key or role, label, not key)
         if not arrays:
             raise InputError(
@@ -186,14 +186,32 @@ def open_volume(
         yield Volume(arrays, name)
 
 
-def split_source(source: str, path: Path) -> tuple[Path | None, str]:
-    """The other file that a source names, if any, and the key."""
-    file, _, key = source.rpartition(":")
-    if not file.lower().rstrip("/").endswith(SUFFIXES):
-        file, key = source, ""
-    if not file.lower().rstrip("/").endswith(SUFFIXES):
-        return None, source
-    return Path(file.replace("{dir}", str(path.parent)).replace("{stem}", path.stem)), key
+def split_source(source: str) -> tuple[str, str]:
+    """The other file or folder that a source names, and the key. Either may be empty."""
+    place, _, key = source.rpartition(":")
+    for candidate in ((place, key), (source, "")):
+        if candidate[0].lower().endswith((*SUFFIXES, "/")):
+            return candidate
+    return "", source
+
+
+def is_folder(place: str) -> bool:
+    return place.endswith("/") and not place.rstrip("/").lower().endswith(ZARR)
+
+
+def check_sources(sources: Mapping[str, str], paths: Sequence[str | os.PathLike[str]]) -> None:
+    """Refuse to pair one file with several volumes, which would go unnoticed if shapes agree."""
+    lone = len(paths) == 1 and os.fspath(paths[0]).rstrip("/").lower().endswith(SUFFIXES)
+    for role, source in sources.items():
+        place = split_source(source)[0]
+        if place and not is_folder(place) and not lone:
+            raise UsageError(f"one {role} file cannot serve several volumes; give a FOLDER/")
+
+
+def _namesake(path: Path, folder: Path) -> Path:
+    """The volume in a folder that has the same name, perhaps with another extension."""
+    names = (folder / f"{path.stem}{suffix}" for suffix in (path.suffix, *SUFFIXES))
+    return next((name for name in names if name.exists()), folder / path.name)
 
 
 def _open(path: Path, name: str, stack: ExitStack) -> Any:

@@ -14,14 +14,14 @@ from numba import njit
 SIZE, OUTER, SUMS = 0, 1, 2
 BINS = 32
 BIN_SHIFT = 3  # 256 values into BINS bins
-_LOWEST_BIT = np.array([(n & -n).bit_length() - 1 for n in range(64)])
+_LOWEST_BIT = np.array([0] + [(n & -n).bit_length() - 1 for n in range(1, 64)], np.uint64)
 
 
 def row_length(channels: int, *, brief: bool) -> int:
     return SUMS + channels * (1 if brief else 2 + BINS)
 
 
-@njit(nogil=True, cache=True, inline="always")
+@njit(nogil=True, cache=True)
 def _slot(table: np.ndarray, key: np.uint64) -> np.uint64:
     """Where a nonzero key is, or belongs, in an open-addressed (2**k, 2) table of key and value."""
     mask = np.uint64(len(table) - 1)
@@ -56,7 +56,7 @@ def renumber(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
     Returns the hash table of (label, number), in which unused rows are zero.
     """
     table = np.zeros((2, 2), np.uint64)
-    count = 0
+    count = np.int64(0)
     for z in range(labels.shape[0]):
         for y in range(labels.shape[1]):
             table = _with_room(table, count + labels.shape[2])
@@ -75,44 +75,42 @@ def renumber(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
     return table
 
 
-@njit(nogil=True, cache=True, inline="always")
-def _add_voxel(rows: np.ndarray, row: np.uint64, channels: np.ndarray, voxel: np.uint64) -> None:
-    count = len(channels)
-    rows[row, SIZE] += 1
-    for c in range(count):
-        value = np.int64(channels[c, voxel])
-        rows[row, np.uint64(SUMS + c)] += value
-        if rows.shape[1] > SUMS + count:
-            rows[row, np.uint64(SUMS + count + c)] += value * value
-            rows[row, np.uint64(SUMS + 2 * count + c * BINS + (value >> BIN_SHIFT))] += 1
+@njit(nogil=True, cache=True)
+def look_up(numbers: np.ndarray, lookup: np.ndarray) -> None:
+    """numbers[:] = lookup[numbers], without NumPy's two temporary arrays."""
+    for i in range(len(numbers)):
+        numbers[i] = lookup[numbers[i]]
 
 
 @njit(nogil=True, cache=True)
-def _scan_line(
-    labels: np.ndarray,
-    start: int,
-    steps: np.ndarray,
-    channels: np.ndarray,
-    first_voxel: int,
-    width: int,
-    nodes: np.ndarray,
-    edges: np.ndarray,
-    table: np.ndarray,
-    edge_count: int,
-) -> int:
-    """Add one line of voxels to the rows. Returns the new number of edges."""
-    dy, dz = steps[3], steps[5]
-    for x in range(width):
-        at, voxel = start + x, np.uint64(first_voxel + x)
+def _add_samples(
+    rows: np.ndarray, targets: np.ndarray, voxels: np.ndarray, count: int, channels: np.ndarray
+) -> None:
+    """Add the first `count` voxels to their rows. Indices are unsigned, which spares a test."""
+    kinds = len(channels)
+    for c in range(kinds):
+        sums, squares = np.uint64(SUMS + c), np.uint64(SUMS + kinds + c)
+        bins = np.uint64(SUMS + 2 * kinds + c * BINS)
+        for i in range(count):
+            row, value = targets[i], np.int64(channels[c, voxels[i]])
+            rows[row, sums] += value
+            if c == 0:
+                rows[row, SIZE] += 1
+            if rows.shape[1] > SUMS + kinds:
+                rows[row, squares] += value * value
+                rows[row, bins + np.uint64(value >> BIN_SHIFT)] += 1
+
+
+@njit(nogil=True, cache=True)
+def _new_neighbours(labels: np.ndarray, start: int, dy: int, dz: int, bits: np.ndarray) -> None:
+    """For a line of voxels, set a bit for each face neighbour whose label has not come up yet."""
+    for x in range(len(bits)):  # without branches, so that it is vectorised
+        at = start + x
         own = labels[np.uint64(at)]
-        if own == 0:
-            continue
-        _add_voxel(nodes, np.uint64(own), channels, voxel)
         a, b = labels[np.uint64(at - 1)], labels[np.uint64(at + 1)]
         c, d = labels[np.uint64(at - dy)], labels[np.uint64(at + dy)]
         e, f = labels[np.uint64(at - dz)], labels[np.uint64(at + dz)]
-        # One bit for each neighbour with a label not seen yet, found without branching.
-        fresh = (
+        bits[x] = (own != 0) * (
             (a != own)
             | ((b != own) & (b != a)) << 1
             | ((c != own) & (c != a) & (c != b)) << 2
@@ -120,19 +118,6 @@ def _scan_line(
             | ((e != own) & (e != a) & (e != b) & (e != c) & (e != d)) << 4
             | ((f != own) & (f != a) & (f != b) & (f != c) & (f != d) & (f != e)) << 5
         )
-        while fresh:
-            other = labels[np.uint64(at + steps[_LOWEST_BIT[fresh]])]
-            fresh &= fresh - 1
-            if other == 0:
-                nodes[own, OUTER] += 1
-                continue
-            key = np.uint64(np.int64(min(own, other)) << 32 | max(own, other))
-            slot = _slot(table, key)
-            if table[slot, 0] == 0:
-                table[slot, 0], table[slot, 1] = key, edge_count
-                edge_count += 1
-            _add_voxel(edges, table[slot, 1], channels, voxel)
-    return edge_count
 
 
 @njit(nogil=True, cache=True)
@@ -140,6 +125,8 @@ def scan(
     padded: np.ndarray, channels: np.ndarray, nodes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gather the rows of all nodes and edges in one pass over a block.
+
+    A voxel is a sample of its own node, and once of the edge to each other label that it faces.
 
     padded: int32 (Z + 2, Y + 2, X + 2) node numbers with a rim of the neighbouring voxels, which
         is 0 beyond the volume. A section is (1, Y + 2, X + 2), and has no neighbours along z.
@@ -150,25 +137,50 @@ def scan(
     """
     depth, height, width = padded.shape
     rim = 1 if depth > 1 else 0
-    plane = height * width
+    plane, length = height * width, width - 2
     steps = np.array((-1, 1, -width, width, -plane * rim, plane * rim))
     labels = padded.reshape(padded.size)
     table = np.zeros((2, 2), np.uint64)
     edges = np.zeros((6 * len(nodes), nodes.shape[1]), np.int64)
-    count = voxel = 0
+    bits = np.zeros(length, np.uint8)
+    borders = np.zeros(length, np.uint64)
+    targets, voxels = np.zeros(6 * length, np.uint64), np.zeros(6 * length, np.uint64)
+    edge_count = first = np.int64(0)  # a literal 0 would compile the callees twice
     for z in range(rim, depth - rim):
         for y in range(1, height - 1):
-            most = count + 6 * width
+            most = edge_count + 6 * length
             table = _with_room(table, most)
             if most > len(edges):
                 larger = np.zeros((most + most // 2, nodes.shape[1]), np.int64)
-                add_rows(larger, np.arange(count), edges)
+                add_rows(larger, np.arange(edge_count), edges)
                 edges = larger
             start = z * plane + y * width + 1
-            count = _scan_line(
-                labels, start, steps, channels, voxel, width - 2, nodes, edges, table, count
-            )
-            voxel += width - 2
+            _new_neighbours(labels, start, width, plane * rim, bits)
+            border_count = samples = np.int64(0)
+            for x in range(length):
+                targets[x], voxels[x] = labels[np.uint64(start + x)], first + x
+                borders[np.uint64(border_count)] = x
+                border_count += bits[x] != 0
+            _add_samples(nodes, targets, voxels, length, channels)
+
+            for i in range(border_count):
+                at = start + np.int64(borders[i])
+                own, left = labels[np.uint64(at)], np.uint64(bits[borders[i]])
+                while left:
+                    other = labels[np.uint64(at + steps[_LOWEST_BIT[left]])]
+                    left &= left - np.uint64(1)
+                    if other == 0:
+                        nodes[own, OUTER] += 1
+                        continue
+                    key = np.uint64(np.int64(min(own, other)) << 32 | max(own, other))
+                    slot = _slot(table, key)
+                    if table[slot, 0] == 0:
+                        table[slot, 0], table[slot, 1] = key, edge_count
+                        edge_count += 1
+                    targets[samples], voxels[samples] = table[slot, 1], first + at - start
+                    samples += 1
+            _add_samples(edges, targets, voxels, samples, channels)
+            first += length
     return table, edges
 
 

@@ -17,6 +17,9 @@ from jaxvessel_kernels.em_score import Forest, describe, feature_count, node_sta
 
 MEAN, FOREST, OVERLAP = 0, 1, 2  # how an edge is scored
 TOLERANCE = 1e-5  # a delayed edge whose score rose by less than this still merges
+# Rescoring every edge of a large body after each small merge would take quadratic time. With more
+# than HUB_EDGES, those that the merge left alone wait until the body has grown by 1 / HUB_GROWTH.
+HUB_EDGES, HUB_GROWTH = 64, 16
 
 
 class _State(NamedTuple):
@@ -162,6 +165,7 @@ def merge_eagerly(
     waiting = [0 for _ in range(0)]
     examples, labels = [np.float32(0) for _ in range(0)], [False for _ in range(0)]
     refused_at = np.full(len(edges), -1.0)
+    rescore_from = np.zeros(len(nodes), np.int64)
 
     due = list(range(len(edges)))
     while True:
@@ -204,8 +208,10 @@ def merge_eagerly(
         for new, old in moved:
             rival[new] = scores[old]
             due.append(new)
-        if scorer != MEAN:  # a mean does not depend on the nodes
+        size = nodes[survivor, SIZE]
+        if scorer != MEAN and size >= rescore_from[survivor]:  # a mean ignores the nodes
             due = _edges_of(state, survivor)
+            rescore_from[survivor] = size + size // HUB_GROWTH if len(due) > HUB_EDGES else 0
     return _survivors(state.owner), np.array(examples), np.array(labels)
 
 

@@ -1,0 +1,95 @@
+"""A model's errors on labelled volumes, at every threshold, as a table and as plots."""
+
+import csv
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxvessel.em import metrics, plots
+from jaxvessel.em.agglomerate import Policy, agglomerate, edge_confidences, is_mito
+from jaxvessel.em.blocks import middle_section, regions, sides
+from jaxvessel.em.graph import relabel
+from jaxvessel.em.learn import THRESHOLDS, LabelledGraph, labelled_graphs
+from jaxvessel.em.model import EmModel, load_em_model
+from jaxvessel.em.segment import prepare
+from jaxvessel.em.stages import Work, region_graphs
+from jaxvessel.em.volume import Volume, as_volume
+from jaxvessel.errors import UsageError
+
+
+def evaluate_model(
+    volumes: Sequence[Volume | Mapping[str, Any]],
+    model: str | os.PathLike[str] | EmModel,
+    out: str | os.PathLike[str] | None = None,
+) -> dict[float, metrics.Scores]:
+    """Scores by threshold, the model's own included: the mean over volumes, or sections in 2D.
+
+    Args:
+        out: A folder for scores.csv, curves.png, confidences.png, and overlay.png, which shows
+            the middle of the first volume at the model's threshold.
+    """
+    model, given, work = load_em_model(model), [as_volume(v) for v in volumes], Work()
+    if not given:
+        raise UsageError("there is no volume to evaluate on")
+    for volume in given:
+        volume.check(["neurons", *model.needs], model.axes)
+    if out is not None:
+        Path(out).mkdir(parents=True, exist_ok=True)
+    policy = model.policy
+    cases, borders = [], []
+    for volume in given:
+        volume = prepare(volume, model, work)
+        found = labelled_graphs(volume, regions(volume.shape, model.axes), policy.channels, work)
+        if not found:
+            raise volume.error("neurons is 0 (unlabelled) everywhere")
+        if out is not None:
+            borders += [_borders(volume, case, policy) for case in found]
+            if not cases:
+                _overlay(volume, found[len(found) // 2], policy).savefig(Path(out, "overlay.png"))
+        cases += found
+    curve = {
+        threshold: metrics.mean_scores(
+            [case.score(replace(policy, threshold=threshold)) for case in cases]
+        )
+        for threshold in sorted({*THRESHOLDS, policy.threshold})
+    }
+    if out is not None:
+        with Path(out, "scores.csv").open("w", newline="") as file:
+            rows = [(threshold, *scores) for threshold, scores in curve.items()]
+            csv.writer(file).writerows([("threshold", *metrics.Scores._fields), *rows])
+        kinds = {kind: np.concatenate([part[kind] for part in borders]) for kind in borders[0]}
+        plots.curves(curve, policy.threshold).savefig(Path(out, "curves.png"))
+        plots.confidences(kinds, policy.threshold).savefig(Path(out, "confidences.png"))
+    return curve
+
+
+def _borders(volume: Volume, case: LabelledGraph, policy: Policy) -> dict[str, np.ndarray]:
+    """The policy's first scores, by kind of border."""
+    graph = case.graph
+    mito = np.zeros(len(graph.ids), bool)
+    if "mito" in volume:
+        [typed] = region_graphs(volume, [case.region], ["mito"], Work(), brief=True)
+        mito = is_mito(typed)
+    (a, b), (mito_a, mito_b) = case.bodies[graph.pairs].T, mito[graph.pairs].T
+    known, scores = (a != 0) & (b != 0), edge_confidences(graph, policy)
+    return {
+        "between cells": scores[known & (a != b)],
+        "mitochondrion to its cell": scores[known & (a == b) & (mito_a != mito_b)],
+        "elsewhere within a cell": scores[known & (a == b) & (mito_a == mito_b)],
+    }
+
+
+def _overlay(volume: Volume, case: LabelledGraph, policy: Policy) -> Figure:
+    depth, height, width = middle_section(sides(case.region))
+    first = case.region[0].start + depth.start
+    box = (slice(first, first + 1), height, width)
+    labels = agglomerate(case.graph, policy) + 1
+    segments = relabel(volume.read("fragments", box), case.graph.ids, labels)
+    table = metrics.relabel_overlaps(case.overlaps, case.graph.ids, labels)
+    grey = volume.read_stored("raw" if "raw" in volume else "boundary", box)
+    return plots.overlay(grey[0], segments[0], volume.read("neurons", box)[0], table)
