@@ -1,6 +1,7 @@
 """A first run that needs no data."""
 
 import os
+from importlib.resources import files
 from pathlib import Path
 
 from jaxvessel.archive import Summary
@@ -9,9 +10,7 @@ from jaxvessel.fundus.task import segment_archive
 
 def sample_photograph() -> Path:
     """The CC0 fundus photograph, by Mikael Häggström, that comes with scikit-image."""
-    import skimage.data
-
-    return Path(skimage.data.data_dir) / "retina.jpg"
+    return Path(str(files("skimage.data") / "retina.jpg"))
 
 
 def demo(out: str | os.PathLike[str] = "demo") -> Summary:

@@ -13,7 +13,7 @@ from jaxvessel_kernels.enlarge import enlarge
 
 LARGEST_PX = 1024  # a frame's longer side; larger fields are reduced to it
 SMALLEST_PX = 32
-_HALVE_TO_PX = 1100  # a photograph is halved while its shorter side keeps this many pixels
+HALVE_TO_PX = 1100  # a photograph is halved while its shorter side keeps this many pixels
 
 Picture = str | os.PathLike[str] | bytes | np.ndarray
 
@@ -96,7 +96,7 @@ def read_frame(picture: Picture, fov: Picture | None = None, *, name: str | None
     if name is None:
         name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else "image"
     supplied = None if fov is None else _read_field(fov, name)
-    image = _read(picture, name, _HALVE_TO_PX)
+    image = _read(picture, name, HALVE_TO_PX)
     if min(image.shape) < SMALLEST_PX:
         size = "{1}x{0}".format(*image.shape)
         raise InputError(f"{name}: {size} pixels is too small; each side needs {SMALLEST_PX}")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import zip_longest
 from typing import Any
 
 import cv2
@@ -15,6 +15,9 @@ import numpy as np
 from jaxvessel.engine import Engine, runtime
 from jaxvessel.errors import InputError, UsageError
 from jaxvessel.fundus.frame import Frame, Picture, read_frame
+from jaxvessel.fundus.liskowski.inputs import contrast_image
+from jaxvessel.fundus.liskowski.variants import with_stride
+from jaxvessel.fundus.som import Som
 from jaxvessel.models import Model, load_model
 
 ModelSource = str | os.PathLike[str] | Model
@@ -69,6 +72,7 @@ class Segmenter:
     Args:
         model: A shipped model's name, a model file or a `Model`.
         threshold: Replaces the model's own.
+        stride: Pixels between the patches of a patch network such as `liskowski`; by default 1.
         **engine_options: `precision`, `batch_size` and `devices`, as for `Engine`.
     """
 
@@ -77,20 +81,27 @@ class Segmenter:
         model: ModelSource = "default",
         *,
         threshold: float | None = None,
+        stride: int | None = None,
         **engine_options: Any,
     ) -> None:
-        self.model = load_model(model)
+        self.model = with_stride(load_model(model), stride)
         if "diameter_px" not in self.model.preprocessing:
             raise UsageError(f"{model}: not a model for fundus photographs")
         self.threshold = self.model.threshold if threshold is None else threshold
         if not 0 < self.threshold < 1:
             raise UsageError(f"the threshold must be between 0 and 1, not {threshold}")
-        self.engine = Engine(self.model, **engine_options)
+        is_som = self.model.architecture.get("name") == "som"
+        self.engine: Any = (
+            Som(**self.model.architecture) if is_som else Engine(self.model, **engine_options)
+        )
 
     def probabilities(self, frame: Frame) -> np.ndarray:
         """float32 (h, w, classes) on the frame, whatever size the model itself works at."""
         working = frame.at_size(self.model.preprocessing["diameter_px"])
-        maps = self.engine.predict(working.pixels, working.inside)
+        pixels = working.pixels
+        if self.model.preprocessing.get("local_contrast"):
+            pixels = contrast_image(pixels, working.inside)
+        maps = self.engine.predict(pixels, working.inside)
         if working is frame:
             return maps
         method = cv2.INTER_AREA if working.scale < frame.scale else cv2.INTER_LINEAR
@@ -148,7 +159,7 @@ def segment_batch(
         images: Paths, files' bytes, RGB or grey arrays of any sizes, or one stacked array.
         model: A shipped model's name, a model file, a `Model` or a `Segmenter`.
         fovs: A field-of-view mask, or None, for each image. By default the field is found.
-        **options: `threshold`, `precision` and `batch_size`, as for `Segmenter`.
+        **options: `threshold`, `stride`, `precision` and `batch_size`, as for `Segmenter`.
 
     Returns:
         A result for each image, in order, with `probability`, `mask` and `fov` at its size.
@@ -183,9 +194,14 @@ def _stream(
     count = segmenter.threads(runtime.usable_cores())
     threads = ThreadPoolExecutor(count, "segment")
     pending: deque[Future[Segmentation]] = deque()
-    pairs = zip(images, repeat(None) if fovs is None else fovs, strict=fovs is not None)
+    spent: Any = object()
+    pairs = zip_longest(images, () if fovs is None else fovs, fillvalue=spent)
     try:
         for index, (image, fov) in enumerate(pairs):
+            if fovs is None:
+                fov = None
+            elif image is spent or fov is spent:
+                raise UsageError("the numbers of images and of field-of-view masks differ")
             is_path = isinstance(image, str | os.PathLike)
             if not is_path and not isinstance(image, bytes):
                 # A copy, since a generator may fill the same array again before it is read.

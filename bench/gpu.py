@@ -1,0 +1,96 @@
+"""Every GPU check in one command: agreement with the CPU, the device's rate, files to files.
+
+    python -m bench.gpu
+
+It needs the test photographs of DRIVE and HRF (26 MB) and PyTorch, but not Ray or imagecodecs.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from bench.harness import (
+    SIZES,
+    apart,
+    command,
+    index_path,
+    machine,
+    photographs,
+    print_table,
+    time_ours,
+)
+from bench.peers import cuda_network_rate
+from jaxvessel.fundus.index import read_index
+from jaxvessel.metrics import confusion
+
+_COUNTS = {"DRIVE": 10_000, "HRF": 2_000}
+
+
+def masks(model: str, platform: str) -> list[np.ndarray]:
+    os.environ["JAX_PLATFORMS"] = platform
+    from jaxvessel import segment_batch
+
+    rows = [r for r in read_index(index_path()) if r.split == "test" and r.dataset in SIZES]
+    return [result.mask for result in segment_batch([row.image for row in rows], model)]
+
+
+def device_rate(model: str, calls: int = 100) -> tuple[str, float]:
+    """DRIVE-sized windows a second, with inputs and outputs left on the device."""
+    import jax
+
+    from jaxvessel import load_model
+    from jaxvessel.engine import Engine
+
+    engine, window = Engine(load_model(model)), (560, 560)
+    shape = (engine.batch_size(window), *window)
+    pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    arguments = jax.device_put((engine.weights, pixels, np.ones(shape, bool)))
+    function = engine.function(engine.backend)
+    function(*arguments).block_until_ready()
+    start = time.perf_counter()
+    for _ in range(calls):
+        output = function(*arguments)
+    output.block_until_ready()
+    return engine.devices[0].device_kind, shape[0] * calls / (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="default")
+    parser.add_argument("--platform", default="cuda", help="cpu tries the script without a GPU")
+    parser.add_argument("--share", type=float, default=1.0, help="of the usual number of files")
+    args = parser.parse_args()
+    print(machine(), end="\n\n")
+
+    with ThreadPoolExecutor() as pool:
+        ours, reference = pool.map(lambda p: apart(masks, args.model, p), [args.platform, "cpu"])
+    worst = min(confusion(a, b).dice for a, b in zip(ours, reference, strict=True))
+    print(
+        f"Lowest Dice against the CPU's mask, of {len(ours)} photographs: {worst:.5f}\n", flush=True
+    )
+
+    rows = []
+    for dataset, count in _COUNTS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            paths = photographs(dataset, round(count * args.share), Path(scratch, "in"))
+            rates = apart(time_ours, args.model, paths)
+            elapsed, peak_mb = command(
+                "segment", paths[0].parent, "-o", f"{scratch}/out", "--quiet", "--model", args.model
+            )
+        rows.append([f"{len(paths)} {dataset}", *rates.values(), len(paths) / elapsed, peak_mb])
+    print_table(["Images a second", "Engine", "`segment_archive`", "Command", "Peak MB"], rows)
+
+    kind, rate = apart(device_rate, args.model)
+    print(f"On the {kind} alone: {rate:.0f} DRIVE-sized images a second.", flush=True)
+    if args.platform == "cuda":
+        peer = apart(cuda_network_rate)
+        print(f"The W-Net under torch.compile in bf16: {peer:.0f}, so {rate / peer:.2f} times.")
+
+
+if __name__ == "__main__":
+    main()

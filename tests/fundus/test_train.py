@@ -1,0 +1,94 @@
+import cv2
+import numpy as np
+import pytest
+import skimage.data
+
+from jaxvessel import InputError, UsageError, io, load_model, segment_batch, train
+from jaxvessel.cli import main
+from jaxvessel.fundus.examples import LABELS, SCORED, read_example
+from jaxvessel.fundus.index import Row, read_index
+from jaxvessel.fundus.recipes import RECIPES, Recipe
+from jaxvessel.metrics import confusion
+
+PHOTO = cv2.resize(skimage.data.retina(), (540, 540), interpolation=cv2.INTER_AREA)
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """A user's set, model-labelled and then thickened, so that there is a new style to learn."""
+    folder = tmp_path_factory.mktemp("study")
+    thick = cv2.dilate(segment_batch([PHOTO])[0].mask.view(np.uint8), None).view(bool)
+    lines = ["image,vessels,split"]
+    for turn in range(3):
+        (folder / f"{turn}.png").write_bytes(io.encode_png(np.rot90(PHOTO, turn).copy()))
+        (folder / f"{turn}v.png").write_bytes(io.encode_png(np.rot90(thick, turn).copy()))
+        lines.append(f"{turn}.png,{turn}v.png,train")
+    lines.append("absent.png,absent-v.png,test")  # training must never open a test row
+    (folder / "index.csv").write_text("\n".join(lines))
+    return folder / "index.csv", thick
+
+
+def test_fine_tuning_learns_a_users_labels(study, tmp_path):
+    index, thick = study
+    out = tmp_path / "tuned.safetensors"
+    options = ["--from", "default", "--steps", "40", "--batch-size", "4", "--crop-px", "64"]
+    assert main(["train", str(index), "-o", str(out), *options]) == 0
+
+    before, after = (segment_batch([PHOTO], model)[0].mask for model in ("default", out))
+    assert confusion(after, thick).dice > confusion(before, thick).dice + 0.08
+    about = load_model(out).about
+    assert about["started_from"] == load_model("default").checksum
+    assert (about["trained_on"], about["validated_on"]) == ({"all": 2}, {"all": 1})
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_a_new_network_learns_from_a_teacher_and_the_labels(study, tmp_path):
+    shape = {"widths": [16], "convs_down": [2], "convs_up": []}
+    recipe = Recipe(
+        *("vessels", RECIPES["default"].architecture | shape, (512, 1024)),
+        **{"steps": 100, "batch_size": 4, "crop_px": 48, "degradation": 0, "teacher": "default"},
+    )
+    model = train(study[0], tmp_path / "m", recipe=recipe, learning_rate=0.02)
+    assert model.about["history"][-1]["auc"] > 0.85
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"recipe": "best"}, "no recipe 'best'"),
+        ({"recipe": "disc"}, "no train row has labels in the column 'disc'"),
+        ({"datasets": ["DRIVE"]}, "no train rows in the dataset DRIVE"),
+        ({"validation_share": 10}, "validation share"),
+        ({"start_from": "default", "crop_px": 50}, "multiple of 16"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused(study, tmp_path, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        train(study[0], tmp_path / "m", **options)
+
+
+def test_artery_and_vein_colours_become_two_planes(tmp_path):
+    colours = np.zeros_like(PHOTO)
+    for row, colour in enumerate([(255, 0, 0), (0, 0, 255), (0, 255, 0), (255, 255, 255)]):
+        colours[200 + 20 * row : 220 + 20 * row] = colour
+    (tmp_path / "a.png").write_bytes(io.encode_png(PHOTO))
+    (tmp_path / "av.png").write_bytes(io.encode_png(colours))
+    row = Row("all", "train", tmp_path / "a.png", av=tmp_path / "av.png")
+    column = read_example(row, "av", 2, (512, 1024))[[210, 230, 250, 270], 270]
+    assert column[:3, LABELS].tolist() == [[255, 0], [0, 255], [255, 255]]
+    assert column[:, SCORED].tolist() == [255, 255, 255, 0]
+
+    (tmp_path / "av.png").write_bytes(io.encode_png(colours[1:]))
+    with pytest.raises(InputError, match=r"av\.png: the picture is 540x539"):
+        read_example(row, "av", 2, (512, 1024))
+
+
+def test_an_index_as_a_spreadsheet_saves_it(tmp_path):
+    text = "\ufeffImage;Vessels;Split\r\neyes\\1.jpg; 1.png ;Training\r\n;;\r\n"
+    (tmp_path / "i.csv").write_bytes(text.encode())
+    expected = Row("all", "train", tmp_path / "eyes/1.jpg", vessels=tmp_path / "1.png")
+    assert read_index(tmp_path / "i.csv") == [expected]
+
+    (tmp_path / "i.csv").write_text("image,split\n1.jpg,train\n1.jpg,test\n")
+    with pytest.raises(InputError, match=r"line 3: 1\.jpg is in two splits"):
+        read_index(tmp_path / "i.csv")
