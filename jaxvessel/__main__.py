@@ -1,6 +1,6 @@
 """`python -m jaxvessel`."""
 
-from jaxvessel.cli import main
+from jaxvessel.cli import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(program())

@@ -1,6 +1,7 @@
 """The command line: parses options, calls the library and prints."""
 
 import argparse
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ _COMMANDS: list[str] = [
     "segment",
     "measure",
     "em",
+    "choroid",
     "train",
     "evaluate",
     "report",
@@ -40,3 +42,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("jaxvessel: interrupted", file=sys.stderr)
         return 2
+
+
+def program() -> int:
+    """`main` in a process of its own, which may therefore tune the garbage collector."""
+    # JAX, Flax and Numba make a million lasting objects. Sweeping them again and again while they
+    # load, and once more at exit, would take a fifth of a short run.
+    gc.set_threshold(50_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
