@@ -82,7 +82,7 @@ def _local_contrast(image: Tensor, inside: Tensor) -> Tensor:
     )
     gain = 1 / ((mean + contrast._DARK_LEVEL) * (variance.sqrt() + contrast._SPREAD_FLOOR))
     result = (planes - enlarge(mean)) * enlarge(gain)
-    return result.clamp_(-contrast._LIMIT, contrast._LIMIT) * inside
+    return result.clamp_(-contrast.LIMIT, contrast.LIMIT) * inside
 
 
 def _gaussian(side: int, sigma: float) -> Tensor:

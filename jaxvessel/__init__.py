@@ -15,6 +15,8 @@ _HOMES = {
     "Measurer": "jaxvessel.fundus.measure.photograph",
     "measure_masks": "jaxvessel.fundus.measure.masks",
     "measure_archive": "jaxvessel.fundus.measure.task",
+    "segment_choroid": "jaxvessel.choroid",
+    "choroid_archive": "jaxvessel.choroid",
     "train": "jaxvessel.fundus.train",
     "evaluate": "jaxvessel.fundus.evaluate",
     "write_report": "jaxvessel.report",

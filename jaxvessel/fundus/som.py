@@ -83,7 +83,7 @@ class Som:
         _, pieces, stats, _ = cv2.connectedComponentsWithStats((response > cut).view(np.uint8))
         small = stats[:, cv2.CC_STAT_AREA] < self._least_area_px
         small[0] = False
-        response[small.take(pieces)] = int(cut)
+        response[small.take(np.asarray(pieces, np.int32))] = int(cut)
         levels = np.arange(256)
         return cv2.LUT(response, (levels / (levels + cut)).astype(np.float32))[..., None]
 
@@ -97,9 +97,9 @@ class Som:
         total, darkest = np.zeros(grey.shape, np.int16), np.full_like(grey, 255)
         for line in self._lines:
             closed = cv2.morphologyEx(grey, cv2.MORPH_CLOSE, line)
-            total += closed
+            total += np.asarray(closed, np.uint8)
             np.minimum(darkest, closed, out=darkest)
-        total -= darkest * np.int16(_DIRECTIONS)
+        total -= darkest.astype(np.int16) * _DIRECTIONS
         response = cv2.GaussianBlur(total.astype(np.float32), (0, 0), self._blur_px)
         return cv2.convertScaleAbs(response, alpha=_LEVELS_PER_GREY / _DIRECTIONS) * core
 

@@ -106,7 +106,8 @@ def evaluate(
             cut = metrics.pool(ranks).best_threshold(_BEST[threshold])
         outcomes = _map(partial(examine, cut=cut), members, dataset if progress else None)
         cases = [
-            (name_of(row), group_of(row), *o) for row, o in zip(members, outcomes, strict=True)
+            (name_of(row), group_of(row), tallies, reason)
+            for row, (tallies, reason) in zip(members, outcomes, strict=True)
         ]
         _add_dataset(evaluation, dataset, cases, examinee.threshold if cut is None else cut)
     return evaluation

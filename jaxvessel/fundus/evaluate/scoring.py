@@ -112,7 +112,7 @@ def split_by_width(truth: np.ndarray, inside: np.ndarray) -> tuple[np.ndarray, n
 
 def _pieces(mask: np.ndarray, least_px: float) -> np.ndarray:
     _, pieces, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
-    return mask & (stats[:, cv2.CC_STAT_AREA] >= least_px)[pieces]
+    return mask & (stats[:, cv2.CC_STAT_AREA] >= least_px)[np.asarray(pieces, np.int32)]
 
 
 def error_picture(mask: np.ndarray, truth: np.ndarray, inside: np.ndarray) -> bytes:

@@ -11,8 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from jaxvessel import metrics
-from jaxvessel.archive.results import _as_text
 from jaxvessel.fundus.evaluate.scoring import Tally
+from jaxvessel.io.tables import as_text
 from jaxvessel.models.file import replace_file
 
 _COUNTED = ("dice", "accuracy", "sensitivity", "specificity", "balanced_accuracy", "kappa")
@@ -96,7 +96,7 @@ class Evaluation:
             writer = csv.writer(text := io.StringIO())
             writer.writerow(rows[0])
             writer.writerows(
-                [_as_text(v) if isinstance(v, str) else v for v in row.values()] for row in rows
+                [as_text(v) if isinstance(v, str) else v for v in row.values()] for row in rows
             )
             replace_file(Path(out, f"{name}.csv"), text.getvalue().encode())
 
