@@ -13,7 +13,11 @@ def add_parser(commands: Any) -> None:
     summary = "score a model, an output folder or a second observer against labels"
     parser = commands.add_parser("evaluate", help=summary, description=summary.capitalize() + ".")
     add = parser.add_argument
-    add("index", metavar="INDEX.csv", help="lists the photographs and their labels")
+    add(
+        "index",
+        metavar="INDEX.csv",
+        help="lists the photographs and their labels, or choroid tracings",
+    )
     add("-o", "--out", metavar="FOLDER", help="write images.csv, pooled.csv and means.csv here")
     add = parser.add_argument_group("what to score").add_mutually_exclusive_group().add_argument
     add("--model", metavar="NAME|FILE", help="a shipped model or a model file (default: default)")
@@ -56,6 +60,15 @@ def probability_or_rule(text: str) -> float | str:
 def run(args: argparse.Namespace) -> int:
     if args.errors and not args.out:
         raise UsageError("--errors needs -o FOLDER")
+    if args.results:
+        from jaxvessel.choroid.evaluate import evaluate_tracings, holds_choroids
+
+        if holds_choroids(args.results):
+            agreement = evaluate_tracings(args.index, args.results)
+            print(agreement.table())
+            if args.out:
+                agreement.save(args.out)
+            return 1 if agreement.failures else 0
     from jaxvessel.fundus.evaluate import evaluate
 
     evaluation = evaluate(

@@ -1,0 +1,70 @@
+"""The fovea, and the ETDRS grid around it."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+RINGS_UM = (500, 1500, 3000)
+SIDES = ("superior", "nasal", "inferior", "temporal")
+FIELDS = (
+    "whole",
+    "centre",
+    *(f"{ring}_{side}" for ring in ("inner", "outer") for side in ("ring", *SIDES)),
+)
+_SHALLOWEST_PIT_UM = 25
+_RIM_UM = 800
+
+
+def find_fovea(retina_um: np.ndarray, lateral_um: float) -> tuple[int, int] | None:
+    """The (scan, column) of the deepest pit in the retina's thickness, (scans, columns).
+
+    A pit lies under its rim on both sides, with no gap near it, which rules out the optic cup.
+    """
+    reach = max(round(_RIM_UM / lateral_um), 1)
+    size = 2 * round(150 / lateral_um) + 1
+    # NaN spreads through the filters, so only whole neighbourhoods give a depth.
+    smooth = cv2.GaussianBlur(retina_um.astype(np.float32), (size, 1), 60 / lateral_um)
+    padded = np.pad(smooth, ((0, 0), (reach, reach)), constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, reach + 1, axis=1)[
+        ..., :: max(reach // 16, 1)
+    ]
+    rims = windows.max(-1)
+    depth = np.nan_to_num(np.minimum(rims[:, :-reach], rims[:, reach:]) - smooth)
+    if depth.max() < _SHALLOWEST_PIT_UM:
+        return None
+    # Of the pit's floor, the thinnest point.
+    thinnest = np.where(depth >= 0.8 * depth.max(), smooth, np.inf).argmin()
+    scan, column = np.unravel_index(thinnest, depth.shape)
+    return int(scan), int(column)
+
+
+class Grid(NamedTuple):
+    """The ETDRS grid on a raster. Pairs are (scan, column); `axes` are those of a `Scan`."""
+
+    shape: tuple[int, int]
+    centre: tuple[float, float]
+    step_um: tuple[float, float]
+    axes: np.ndarray
+
+    def fields(self) -> dict[str, tuple[np.ndarray, int]]:
+        """For each field of a right eye: its A-scans, and their count in a larger raster."""
+        reach = (RINGS_UM[-1] / np.array(self.step_um)).astype(int) + 1
+        larger = self._replace(shape=2 * reach + 2, centre=reach + np.mod(self.centre, 1))
+        cells, sizes = self._cells(), np.bincount(larger._cells().ravel(), minlength=16)
+        ring, side = np.divmod(np.arange(16), 4)
+        chosen = {"whole": ring < 3, "centre": ring == 0}
+        for r, name in (1, "inner"), (2, "outer"):
+            chosen[f"{name}_ring"] = ring == r
+            chosen |= {f"{name}_{SIDES[s]}": (ring == r) & (side == s) for s in range(4)}
+        return {name: (wanted[cells], sizes[wanted].sum()) for name, wanted in chosen.items()}
+
+    def _cells(self) -> np.ndarray:
+        """For each A-scan, 4 * ring + quadrant. Ring 3 is outside the grid."""
+        along, across = self.axes @ np.array([1, 1j])
+        scans, columns = (
+            (np.arange(self.shape[i]) - self.centre[i]) * self.step_um[i] for i in (0, 1)
+        )
+        places = scans[:, None] * across + columns[None, :] * along
+        side = np.floor(np.angle(places) / (np.pi / 2) + 1.5).astype(int) % 4
+        return 4 * np.searchsorted(RINGS_UM, abs(places), side="right") + side

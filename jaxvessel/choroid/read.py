@@ -1,0 +1,215 @@
+"""Reads an OCT scan from a file, from a folder of slices or from an array."""
+
+import io
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from jaxvessel.archive import Input
+from jaxvessel.archive.entry import Entry
+from jaxvessel.archive.listing import natural_order
+from jaxvessel.choroid import vendors
+from jaxvessel.choroid.scan import Scan, layout
+from jaxvessel.errors import InputError
+from jaxvessel.io import MAX_STACK_PIXELS, SUFFIXES, as_pixels, read_stack
+
+_MAY_HOLD_STACKS = (".tif", ".tiff", ".dcm", ".dicom")
+_LARGEST_SLICE_BYTES = 2**24
+_UNREAD = (".img", ".oct", ".fds", ".sdb", ".mat", ".mhd", ".nii", ".avi", ".pdf")
+
+
+def read_scan(source: Any, *, series: int | None = None) -> Scan:
+    """Read a path to a file or a folder of slices, or take an array.
+
+    An array is (rows, columns), (rows, columns, 3) or (scans, rows, columns), of any real type.
+    """
+    if isinstance(source, Scan):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        return _from_array(np.asarray(source))
+    path = Path(source)
+    if path.is_dir():
+        names = sorted((file.name for file in path.iterdir()), key=natural_order)
+        files = {name: _local(path / name) for name in names if not name.startswith(".")}
+        if not (chosen := heyex_export(files) or slices_among(files, forced=True)):
+            raise InputError(f"{path}: the folder holds no slices")
+        parts = tuple(files[name].entry for name in chosen)
+        return read_input(Input(Entry(str(path), str(path), parts=parts)))
+    return read_input(_local(path), series)
+
+
+def _local(path: Path) -> Input:
+    return Input(Entry(path.as_posix(), str(path), path.stat().st_size if path.is_file() else 0))
+
+
+def _from_array(array: np.ndarray) -> Scan:
+    if array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4):
+        return Scan(_grey(as_pixels(array)[None], "array"))
+    if array.ndim != 3:
+        raise InputError(
+            f"array: expected (rows, columns) or (scans, rows, columns), not {array.shape}"
+        )
+    if array.dtype != np.uint8:  # As one picture, so that all the B-scans share a grey scale
+        array = as_pixels(array.reshape(-1, array.shape[2])).reshape(array.shape)
+    return Scan(np.ascontiguousarray(array))
+
+
+def heyex_export(files: Mapping[str, Input]) -> list[str]:
+    """A folder's one HEYEX XML file and then its pictures; nothing if it is no such export."""
+    xml = [name for name in files if name.lower().endswith(".xml")]
+    try:
+        if len(xml) == 1 and vendors.is_heyex_xml(files[xml[0]].read()):
+            return xml + [name for name in files if name.lower().endswith(SUFFIXES)]
+    except InputError:
+        pass  # The file will get its own row, with the cause.
+    return []
+
+
+def slices_among(files: Mapping[str, Input], *, forced: bool) -> list[str]:
+    """The largest set of a folder's pictures whose names differ in one number, in order.
+
+    If `forced` and there is no such set, every picture.
+    """
+    pictures = [name for name in files if name.lower().endswith(SUFFIXES)]
+    families = defaultdict(list)
+    for name in pictures:
+        for number in re.finditer(r"\d+", name):
+            families[name[: number.start()].lower(), name[number.end() :].lower()].append(name)
+    # Of equal families the later wins: the last number in a name is the likeliest to count slices.
+    family = max(reversed(families.values()), key=len, default=[])
+    if forced and len(family) <= max(len(pictures) // 2, 1):
+        family = pictures
+    return family if len(family) > 1 and not _is_stack(files[family[0]]) else []
+
+
+def _is_stack(file: Input) -> bool:
+    if not file.name.lower().endswith(_MAY_HOLD_STACKS):
+        return False
+    try:
+        return file.entry.size > _LARGEST_SLICE_BYTES or len(read_stack(file.read()).pixels) > 1
+    except InputError:
+        return False
+
+
+def read_input(item: Input, series: int | None = None) -> Scan:
+    """Read one input of an archive. Raises `InputError` with its name and the cause."""
+    data = (item.parts or (item,))[0].read()
+    try:
+        scan = _read_vendor(item, data, series)
+    except InputError as error:
+        raise InputError(f"{item.name}: {error}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Parsers raise almost any type on a damaged file.
+        raise InputError(f"{item.name}: the file is truncated or damaged ({error})") from error
+    if scan is None:
+        scan = _read_slices(item.name, item.parts) if item.parts else _read_picture(item.name, data)
+    return replace(scan, name=item.name)
+
+
+def _read_vendor(item: Input, data: bytes, series: int | None) -> Scan | None:
+    if data.startswith(vendors.VOL) or item.name.lower().endswith(".vol"):
+        return vendors.read_vol(data)
+    if data.startswith(vendors.FDA):
+        return vendors.read_fda(data)
+    if data.startswith(vendors.E2E):
+        with item.local_path() as path:
+            return vendors.read_e2e(path, series)
+    if vendors.is_heyex_xml(data):
+        files = {part.name.rpartition("/")[2].lower(): part for part in item.parts}
+
+        def sibling(name: str) -> np.ndarray:
+            if name.lower() not in files:
+                raise InputError(f"{name} is missing. Give the export's folder, with one XML file")
+            return _read_picture(name, files[name.lower()].read()).pixels[0]
+
+        return vendors.read_xml(data, sibling)
+    if item.name.lower().endswith(_UNREAD) and not item.parts:
+        raise InputError("this format is not read: export the scan as DICOM, TIFF or PNG")
+    return None
+
+
+def _read_picture(name: str, data: bytes) -> Scan:
+    stack = read_stack(data, name=name)
+    axial, lateral = stack.spacing_um or (None, None)
+    pattern, axes = _dicom_layout(data) if data[128:132] == b"DICM" else (None, None)
+    spacing = axial, lateral, stack.frame_spacing_um
+    return Scan(_grey(stack.pixels, name), spacing, pattern, stack.laterality, axes)
+
+
+def _dicom_layout(data: bytes) -> tuple[str | None, np.ndarray | None]:
+    """From where each frame is said to lie on the fundus picture."""
+    import pydicom
+
+    dataset = pydicom.dcmread(io.BytesIO(data), stop_before_pixels=True)
+    places = [
+        place
+        for frame in dataset.get("PerFrameFunctionalGroupsSequence", [])
+        for place in frame.get("OphthalmicFrameLocationSequence", [])[:1]
+    ]
+    if any(place.get("OphthalmicImageOrientation") == "NONLINEAR" for place in places):
+        return "circle", None
+    ends = [place.get("ReferenceCoordinates") for place in places]
+    if not ends or any(np.size(end) != 4 for end in ends):
+        return None, None
+    pattern, _, axes = layout(np.array(ends, float).reshape(-1, 2, 2)[..., ::-1])
+    return pattern, axes
+
+
+def _read_slices(name: str, parts: Sequence[Input]) -> Scan:
+    first = _read_picture(parts[0].name, parts[0].read())
+    shape = first.pixels.shape[1:]
+    if len(parts) * first.pixels.size > MAX_STACK_PIXELS:
+        raise InputError(f"{name}: the slices are over the limit of {MAX_STACK_PIXELS:,} pixels")
+    pixels = np.empty((len(parts), *shape), np.uint8)
+    for i, part in enumerate(parts):
+        found = (_read_picture(part.name, part.read()) if i else first).pixels
+        if found.shape != (1, *shape):
+            raise InputError(
+                f"{part.name}: has {len(found)} of {found.shape[2]}x{found.shape[1]} pixels, "
+                f"not 1 of {shape[1]}x{shape[0]}. For separate scans, use --no-slices"
+            )
+        pixels[i] = found[0]
+    if gap := _gap_in_numbers([part.name.rpartition("/")[2] for part in parts]):
+        raise InputError(
+            f"{name}: a slice is missing after {gap}, which would make the volume wrong. "
+            "For separate scans, use --no-slices"
+        )
+    return replace(first, pixels=pixels)
+
+
+def _gap_in_numbers(names: list[str]) -> str | None:
+    """The name after which a numbering skips, if the names differ in just one number."""
+    if len({re.sub(r"\d+", "0", name.lower()) for name in names}) > 1:
+        return None
+    numbers = np.array([[float(n) for n in re.findall(r"\d+", name)] for name in names])
+    steps = np.diff(numbers, axis=0)
+    steps = steps[:, steps.any(0)]
+    if steps.shape[1] != 1 or steps.max() == steps.min():
+        return None
+    return names[steps.argmax()]
+
+
+def _grey(frames: np.ndarray, name: str) -> np.ndarray:
+    """(scans, rows, columns, 1 or 3) to grey, with lines and text in colour painted out."""
+    if frames.shape[-1] == 1:
+        return frames[..., 0]
+    grey = np.empty(frames.shape[:-1], np.uint8)
+    for i, frame in enumerate(frames):
+        red, green, blue = cv2.split(frame)
+        chroma = cv2.max(cv2.max(red, green), blue) - cv2.min(cv2.min(red, green), blue)
+        marks = (chroma > 40).view(np.uint8)
+        if marks.mean() > 0.1:
+            raise InputError(f"{name}: the picture is in colour. Export the B-scan in greyscale")
+        grey[i] = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
+        if marks.any():
+            wider = cv2.dilate(marks, np.ones((3, 3), np.uint8))
+            grey[i] = cv2.inpaint(grey[i], wider, 2, cv2.INPAINT_TELEA)
+    return grey

@@ -1,0 +1,127 @@
+"""An OCT scan with what is known of its geometry, and what a user may say about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxvessel.errors import UsageError
+
+STAGES = ("hessian", "voting", "ssim", "neighbours")
+PATTERNS = ("line", "circle", "radial", "raster")
+EYES = {"r": "R", "od": "R", "right": "R", "l": "L", "os": "L", "left": "L"}
+# Wide enough for any eye scanner, yet millimetres and printing resolutions fall outside.
+SPACING_LIMITS_UM = {"axial": (0.5, 30.0), "lateral": (1.0, 100.0), "between-scan": (1.0, 2000.0)}
+# On the fundus as an examiner sees it, (rightwards, downwards): along a B-scan, then across them.
+_AXES = {"superior": ((1.0, 0.0), (0.0, 1.0)), "inferior": ((1.0, 0.0), (0.0, -1.0))}
+
+Spacing = tuple[float | None, float | None, float | None]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """B-scans as uint8 (scans, rows, columns), vitreous at the top, tissue bright."""
+
+    pixels: np.ndarray
+    spacing_um: Spacing = (None, None, None)  # Axial, lateral and between scans
+    pattern: str | None = None  # One of PATTERNS, if known
+    laterality: str | None = None  # "L" or "R"
+    axes: np.ndarray | None = None  # Of a raster, as in _AXES
+    device_inner: np.ndarray | None = None  # The device's own Bruch's membrane, (scans, columns)
+    name: str = "array"
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_raster(self) -> bool:
+        """Whether the B-scans are parallel and evenly spaced."""
+        return self.pattern == "raster" and len(self.pixels) > 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a user knows or wants. Each field is an option of `jaxvessel choroid`."""
+
+    spacing_um: Sequence[float] | None = None
+    pattern: str | None = None
+    eye: str | None = None
+    first_scan: str | None = None
+    fovea: Sequence[float] | None = None  # Column, then the B-scan of a volume; from 0
+    series: int | None = None
+    without: Sequence[str] = ()
+    min_coverage: float = 0.75
+
+    def __post_init__(self) -> None:
+        if self.spacing_um is not None:
+            if len(self.spacing_um) not in (2, 3):
+                raise UsageError("give the spacing as AXIAL LATERAL [BETWEEN_SCANS], in microns")
+            for value, (axis, limits) in zip(
+                self.spacing_um, SPACING_LIMITS_UM.items(), strict=False
+            ):
+                if not limits[0] <= value <= limits[1]:
+                    raise UsageError(
+                        f"the {axis} spacing of {value:g} um is implausible: "
+                        f"give microns, from {limits[0]:g} to {limits[1]:g}"
+                    )
+        _check_choice("pattern", self.pattern, PATTERNS)
+        _check_choice("eye", self.eye and self.eye.lower(), EYES)
+        _check_choice("first scan", self.first_scan, _AXES)
+        for stage in self.without:
+            _check_choice("stage", stage, STAGES)
+        if self.fovea is not None and not (len(self.fovea) in (1, 2) and min(self.fovea) >= 0):
+            raise UsageError("give the fovea as COLUMN [SCAN], counting from 0")
+        if not 0 <= self.min_coverage <= 1:
+            raise UsageError(
+                f"the least coverage is a share from 0 to 1, not {self.min_coverage:g}"
+            )
+
+    def applied_to(self, scan: Scan) -> Scan:
+        """The scan with its geometry settled. The user's spacing outranks the file's."""
+        spacing, notes = list(scan.spacing_um), list(scan.notes)
+        for i, (axis, (low, high)) in enumerate(SPACING_LIMITS_UM.items()):
+            stated = spacing[i]
+            if stated is not None and not low <= stated <= high:
+                spacing[i] = None
+            if self.spacing_um is not None and i < len(self.spacing_um):
+                if spacing[i] and stated and abs(self.spacing_um[i] / stated - 1) > 0.01:
+                    notes.append(f"the file's {axis} spacing was overridden")
+                spacing[i] = float(self.spacing_um[i])
+            elif stated and spacing[i] is None:
+                notes.append(f"the file's {axis} spacing is implausible")
+
+        pattern = scan.pattern or self.pattern
+        if len(scan.pixels) == 1:
+            pattern = "circle" if pattern == "circle" else "line"
+        elif pattern is None and spacing[2]:
+            pattern = "raster"
+        axes = np.array(_AXES[self.first_scan]) if self.first_scan else None
+        return replace(
+            scan,
+            spacing_um=(spacing[0], spacing[1], spacing[2] if pattern == "raster" else None),
+            pattern=pattern,
+            laterality=scan.laterality or (EYES[self.eye.lower()] if self.eye else None),
+            axes=axes if scan.axes is None else scan.axes,
+            notes=tuple(notes),
+        )
+
+
+def _check_choice(what: str, value: str | None, choices: Any) -> None:
+    if value is not None and value not in choices:
+        raise UsageError(f"the {what} is {value!r}, but must be one of {', '.join(choices)}")
+
+
+def layout(lines: np.ndarray) -> tuple[str | None, float | None, np.ndarray | None]:
+    """The pattern, and a raster's step and axes, from (scans, start and end, x and y)."""
+    along = lines[:, 1] - lines[:, 0]
+    lengths = np.linalg.norm(along, axis=1, keepdims=True)
+    if len(lines) < 2 or not (np.isfinite(lines).all() and lengths.all()):
+        return None, None, None
+    along = along / lengths
+    if (along @ along[0]).min() < 0.999:
+        return "radial", None, None
+    normal = np.array([-along[0, 1], along[0, 0]])
+    steps = np.diff(lines[:, 0] @ normal)
+    step = float(steps.mean())
+    if not np.abs(steps - step).max() < 0.25 * abs(step):
+        return None, None, None
+    return "raster", abs(step), np.array([along[0], normal * np.sign(step)])

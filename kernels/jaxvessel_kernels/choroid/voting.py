@@ -1,0 +1,46 @@
+"""Tensor voting: pieces of edge support the places where a smooth curve through them would run."""
+
+from functools import cache
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxvessel_kernels.choroid.grid import COARSE
+
+REACH_UM = 500.0  # A vote fades over this distance,
+TIGHTEST_BEND_UM = 4000.0  # and faster along arcs with a smaller radius than this.
+_SLOPES = np.linspace(-0.21, 0.21, 7)
+_RADIUS_PX = 24
+
+
+def stick_field(slope: float) -> np.ndarray:
+    """The votes of one token, as complex numbers: the strength, at twice the normal's angle.
+
+    Adding them adds the tensors, and a sum's modulus is the gap between its eigenvalues.
+    """
+    z, x = np.mgrid[-_RADIUS_PX : _RADIUS_PX + 1, -_RADIUS_PX : _RADIUS_PX + 1]
+    angle = np.arctan(slope)
+    place = (x * COARSE.column_um + 1j * z * COARSE.row_um) * np.exp(-1j * angle)
+    # The token is as long as the blur that found it, which keeps curvature finite beside it.
+    curvature = 2 * place.imag / (abs(place) ** 2 + 157**2)
+    strength = np.exp(-((abs(place) / REACH_UM) ** 2) - (curvature * TIGHTEST_BEND_UM) ** 2)
+    turn = np.arctan(place.imag / np.copysign(abs(place.real) + COARSE.column_um, place.real))
+    return strength / strength.sum() * np.exp(2j * (angle + 2 * turn))
+
+
+@cache
+def _spectra(shape: tuple[int, int]) -> np.ndarray:
+    return np.fft.fft2([stick_field(slope) for slope in _SLOPES], shape).astype(np.complex64)
+
+
+def saliency(tokens: Array, slopes: Array) -> Array:
+    """Curve saliency on the coarse grid. `tokens` are strengths; `slopes` are in µm per µm."""
+    rows, columns = tokens.shape
+    shape = rows + _RADIUS_PX, columns + 32
+    # Each token votes with the fields of the two nearest slopes.
+    slopes = jnp.clip(slopes, _SLOPES[0], _SLOPES[-1])
+    distance = jnp.abs(slopes[None] - _SLOPES[:, None, None]) / (_SLOPES[1] - _SLOPES[0])
+    voters = tokens[None] * jnp.maximum(1 - distance, 0)
+    votes = jnp.fft.ifft2((jnp.fft.fft2(voters, shape) * _spectra(shape)).sum(0))
+    return jnp.abs(votes[_RADIUS_PX:, _RADIUS_PX : _RADIUS_PX + columns])
