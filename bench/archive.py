@@ -25,7 +25,7 @@ PHOTOGRAPH_SECONDS = 12  # of segmenting in each of the two runs that are compar
 
 
 class Empty(Task):
-    """Computes nothing. With `write`, it leaves a file for a resumed run to check."""
+    """Computes nothing. With `write`, it gives an empty file and a row as wide as a real one."""
 
     name = "empty"
 
@@ -33,13 +33,14 @@ class Empty(Task):
         self.write = write
 
     def columns(self) -> Sequence[Column]:
-        return [Column("zero", int)]
+        return [Column(f"measurement_{n}") for n in range(50 if self.write else 0)]
 
     def settings(self) -> dict[str, Any]:
         return {}
 
     def start(self, cores: int) -> Callable[[Input], Output]:
-        return lambda item: Output({"zero": 0}, {f"masks/{item.name}": b""} if self.write else {})
+        row = {column.name: round(n / 7, 5) for n, column in enumerate(self.columns())}
+        return lambda item: Output(row, {f"masks/{item.name}": b""} if self.write else {})
 
 
 def measure(task: str, inputs: str, out: str, options: dict[str, Any]) -> dict[str, float]:
@@ -117,9 +118,8 @@ def compare_with_ray(home: Path) -> None:
     print(f"| Photographs a second, one process on two cores | {here:.1f} |")
     rate = on_ray["rate"]
     print(f"| Photographs a second, two one-core actors | {rate:.1f} ({rate / here:.0%}) |")
-    print(
-        f"| Driver's CPU time in that run | {on_ray['cpu_us'] * rate / 2e3:.0f} ms a second for each actor |"
-    )
+    driver_ms = on_ray["cpu_us"] / 1000 * rate / 2
+    print(f"| Driver's CPU time in that run | {driver_ms:.0f} ms a second for each actor |")
 
 
 def runner_alone(home: Path, count: int) -> None:
@@ -131,7 +131,7 @@ def runner_alone(home: Path, count: int) -> None:
     print(f"| {label}: listing to tables | {run['seconds']:.0f} s, {run['peak_mb']:.0f} MB |")
     run = in_new_process("write", folder, home / "plain", workers=2)
     print(
-        f"| One process, writing an empty file for each | {run['cpu_us']:.0f} µs of CPU an input |"
+        f"| One process, an empty file and 50 columns each | {run['cpu_us']:.0f} µs of CPU an input |"
     )
     run = in_new_process("write", folder, home / "plain", workers=2)
     assert run["done"] == 0

@@ -58,6 +58,8 @@ class Input:
             yield Path(entry.location)
             return
         with tempfile.TemporaryDirectory(prefix="jaxvessel-") as folder:
+            if entry.size > shutil.disk_usage(folder).free:
+                raise InputError(f"{self.name}: no room in TMPDIR for its {entry.size:,} bytes")
             home = posixpath.commonpath([posixpath.dirname(file.name) for file in files])
             root = Path(folder, posixpath.basename(self.name)) if self.parts else Path(folder)
             for file in files:

@@ -161,9 +161,12 @@ def _location_of(folder: str, file: Entry) -> str:
 
 
 def base_name(location: str) -> str:
-    if location.startswith(("http://", "https://")):
-        location = location.partition("?")[0]
-    return safe_name(location.rpartition("/")[2])
+    return safe_name(without_query(location).rpartition("/")[2])
+
+
+def without_query(location: str) -> str:
+    """A web address's query may hold a signature, which has no place in a name."""
+    return location.partition("?")[0] if location.startswith(("http:", "https:")) else location
 
 
 def natural_order(name: str) -> tuple[list[Any], str]:

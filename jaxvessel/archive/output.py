@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -146,11 +147,11 @@ def _delete_results(folder: Folder) -> None:
         folder.remove(name)
     with suppress(UsageError):
         below = journal_folder(read_record(folder.location))
-        with closing(Index(folder, below)) as index:
+        files: set[str] = set()
+        with closing(Index(folder, below, lambda outcome: files.update(outcome["files"]))) as index:
             index.refresh()
-            for record in index.records():
-                for name in record["files"]:
-                    folder.remove(name)
+        with ThreadPoolExecutor(32) as threads:
+            list((threads.map if folder.remote else map)(folder.remove, files))
         for name in folder.names(below):
             folder.remove(f"{below}/{name}")
     folder.remove(RECORD)

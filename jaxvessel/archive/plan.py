@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 
 
 class Plan(NamedTuple):
-    """`suspects` may have killed a process before. `moved` are finished, but lie elsewhere now."""
+    """`suspects` may have killed a process before. `corrections` are lines for the journal."""
 
     pending: list[Entry]
     suspects: list[Entry]
-    moved: list[bytes]
+    corrections: list[bytes]
     skipped: int
 
 
@@ -30,27 +30,46 @@ def make_plan(
     index: journal.Index,
     folder: storage.Folder,
     shard: tuple[int, int] | None,
+    sources: str,
 ) -> Plan:
     ignores_case = not folder.remote and storage.exists(folder.path(storage.STATE.upper()))
     assign_names(entries, index, _fold if ignores_case else str)
+    # A failure ceases to be one when its input is gone, as when a path in a list is corrected.
+    gone = index.failed_in(sources)
+    gone.difference_update(entry.name for entry in entries)
+    corrections = [journal.withdrawal(name) for name in gone if _in_shard(name, shard)]
     size_of = folder.size_finder()
-    pending, suspects, moved, skipped = [], [], [], 0
+    pending: list[Entry] = []
+    suspects: list[Entry] = []
+    skipped = out_of_reach = 0
     for entry in entries:
-        # By name and not by position, so that new files leave the others in their shards.
-        if shard and zlib.crc32(entry.name.encode()) % shard[1] != shard[0] % shard[1]:
+        if not _in_shard(entry.name, shard):
             continue
         known = index.named(entry.name)
-        record = json.loads(known.line) if known and known.stamp == entry.stamp() else {}
-        if record and not record["reason"]:
-            sizes = record["files"]
-            if all(size_of(name) == size for name, size in sizes.items()):
-                skipped += 1
-                if record["entry"] != json.loads(json.dumps(entry)):
-                    moved.append(journal.outcome(entry, row=record["row"], sizes=sizes).line)
-                continue
-        wary = record.get("deadly") or entry.name in index.cut_short
-        (suspects if wary else pending).append(entry)
-    return Plan(pending, suspects, moved, skipped)
+        # A file that cannot be found today is no reason to lose yesterday's result.
+        missing = entry.problem and not entry.version
+        if known is None or not (missing or known.stamp == entry.stamp()):
+            (suspects if entry.name in index.cut_short else pending).append(entry)
+            continue
+        record = json.loads(known.line.decode())
+        sizes = record["files"]
+        if known.ok and all(size_of(name) == size for name, size in sizes.items()):
+            skipped += 1
+            if missing:
+                out_of_reach += 1
+            elif not journal.describes(known.line, entry):  # it has moved
+                corrections.append(journal.outcome(entry, row=record["row"], sizes=sizes).line)
+        else:
+            wary = record["deadly"] or entry.name in index.cut_short
+            (suspects if wary else pending).append(entry)
+    if out_of_reach:
+        log.warning("%d finished inputs cannot be read now. Their results are kept.", out_of_reach)
+    return Plan(pending, suspects, corrections, skipped)
+
+
+def _in_shard(name: str, shard: tuple[int, int] | None) -> bool:
+    """By name and not by position, so that new files leave the others in their shards."""
+    return not shard or zlib.crc32(name.encode()) % shard[1] == shard[0] % shard[1]
 
 
 def assign_names(entries: list[Entry], index: journal.Index, fold: Callable[[str], str]) -> None:
@@ -60,11 +79,14 @@ def assign_names(entries: list[Entry], index: journal.Index, fold: Callable[[str
     name in front or, failing that, a number. Shards that start at different times agree.
     """
     taken: set[str] = set()
-    clashing = {key for e in entries if (key := fold(e.name)) in taken or taken.add(key)}  # type: ignore[func-returns-value]
+    clashing: set[str] = set()
+    for entry in entries:
+        key = fold(entry.name)
+        (clashing if key in taken else taken).add(key)
     taken.clear()
     new = []
     for n, entry in enumerate(entries):
-        if known := index.generation and index.coming_from(entry.origin()):
+        if index.generation and (known := index.coming_from(entry.origin())):
             if known.name != entry.name:
                 entries[n] = entry = entry._replace(name=known.name)
             taken.add(fold(entry.name))

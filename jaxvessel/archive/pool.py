@@ -1,6 +1,7 @@
 """A worker: threads that read, compute and write one input each. The same with and without Ray."""
 
 import errno
+import json
 import logging
 import math
 import threading
@@ -130,7 +131,7 @@ class Pool:
             raise
         except Exception as error:
             return journal.outcome(entry, reason=self._reason(entry, error))
-        return journal.outcome(entry, row=values, sizes=sizes)
+        return journal.outcome(entry, row=json.dumps(values), sizes=sizes)
 
     def _values(self, row: Mapping[str, Any]) -> list[Any]:
         if unknown := row.keys() - self._columns.keys():
@@ -148,7 +149,7 @@ class Pool:
         except Exception as error:
             if isinstance(error, OSError) and error.errno in _NAME_ERRORS:
                 raise InputError(f"its results cannot be saved: {error.strerror}") from error
-            raise cannot_write(self._folder, error) from error
+            raise self._folder.cannot_write(error) from error
 
     def _reason(self, entry: Entry, error: Exception) -> str:
         if isinstance(error, InputError):
@@ -160,11 +161,3 @@ class Pool:
                 log.warning("Unforeseen error on %s:", entry.name, exc_info=error)
         reason = " ".join(reason.split())[:_MAX_REASON]
         return reason.encode(errors="replace").decode() or "failed"
-
-
-def cannot_write(folder: storage.Folder, error: BaseException) -> UsageError:
-    cause = getattr(error, "strerror", None) or error
-    return UsageError(
-        f"cannot write to {folder.location}: {cause}. What is finished is kept; "
-        "once that is put right, the same command resumes."
-    )

@@ -67,7 +67,7 @@ def prepare_worker(cores: int, accelerator: str) -> None:
 def _start_private(stack: ExitStack) -> None:
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp"
     home = stack.enter_context(

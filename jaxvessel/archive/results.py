@@ -4,8 +4,7 @@ import csv
 import io
 import json
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -27,8 +26,7 @@ _FIRST_COLUMNS = (
 )
 _KINDS = {"float": float, "int": int, "bool": bool, "str": str}
 _ROWS_AT_ONCE = 16384
-_FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
-_HARMLESS = re.compile(r"[+-]+|[+-][\d.,]+([eE][+-]?\d+)?")
+_numbers_as_text = json.JSONDecoder(parse_float=str).decode
 
 
 class Result(NamedTuple):
@@ -55,7 +53,7 @@ def read_results(out: str | os.PathLike[str]) -> Iterator[Result]:
         index.refresh()
         for line in index.records():
             item, reason = Input(entry_from_json(line["entry"])), line["reason"]
-            row = dict(zip(names, line["row"] or [None] * len(names), strict=True))
+            row = dict(zip(names, json.loads(line["row"]) or [None] * len(names), strict=True))
             status = "failed" if reason else "ok"
             yield Result(item.name, status, reason, row, item.fields, list(line["files"]), item)
 
@@ -72,8 +70,10 @@ def write_tables(folder: storage.Folder, record: dict[str, Any], index: Index) -
 
 def _write_once(folder: storage.Folder, record: dict[str, Any], index: Index) -> None:
     import pyarrow as pa
-    import pyarrow.json
+    import pyarrow.csv
     import pyarrow.parquet
+
+    from jaxvessel.io.tables import as_text
 
     measured = [Column(**c | {"kind": _KINDS[c["kind"]]}) for c in record["columns"]]
     fields = list(index.fields)
@@ -83,30 +83,31 @@ def _write_once(folder: storage.Folder, record: dict[str, Any], index: Index) ->
     schema = pa.schema(
         [(c.name, types[c.kind]) for c in columns], {"jaxvessel": json.dumps(record)}
     )
-    options = pyarrow.json.ParseOptions(explicit_schema=schema)
+    # Arrow parses the numbers from CSV text far sooner than Python could hand them over.
+    reading = pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**30)
+    parsing = pyarrow.csv.ParseOptions(newlines_in_values=True)
+    typing = pyarrow.csv.ConvertOptions(
+        column_types=schema, null_values=[""], strings_can_be_null=True
+    )
+    texts = [n for n, column in enumerate(columns) if column.kind is str]
     rows = (_row(line, fields, len(measured)) for line in index.records())
     csv_path, parquet_path = folder.temporary(), folder.temporary()
     with (
-        open(csv_path, "w", encoding="utf-8", newline="") as text,
+        open(csv_path, "wb") as table,
         open(parquet_path, "wb") as binary,
         pyarrow.parquet.ParquetWriter(binary, schema) as parquet,
     ):
-        table = csv.writer(text)
-        table.writerow(map(_as_text, names))
+        table.write(_csv([map(as_text, names)]))
         while batch := list(islice(rows, _ROWS_AT_ONCE)):
-            table.writerows([_as_text(v) if type(v) is str else v for v in row] for row in batch)
-            # By way of JSON, because building arrays from lists makes pyarrow import pandas.
-            lines = "\n".join(json.dumps(dict(zip(names, row, strict=True))) for row in batch)
-            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
-            parquet.write_table(
-                pyarrow.json.read_json(pa.BufferReader(lines.encode()), reading, options)
-            )
-    dictionary = io.StringIO()
-    csv.writer(dictionary).writerows(
-        [("column", "type", "unit", "meaning")]
-        + [(_as_text(c.name), c.kind.__name__, c.unit, c.meaning) for c in columns]
-    )
-    folder.write("columns.csv", dictionary.getvalue().encode())
+            exact = _csv(batch)
+            source = pa.BufferReader(exact)
+            parquet.write_table(pyarrow.csv.read_csv(source, reading, parsing, typing))
+            risky = [(r, n) for r in batch for n in texts if r[n] and as_text(r[n]) != r[n]]
+            for row, n in risky:
+                row[n] = as_text(row[n])
+            table.write(_csv(batch) if risky else exact)
+    described = [(as_text(c.name), c.kind.__name__, c.unit, c.meaning) for c in columns]
+    folder.write("columns.csv", _csv([("column", "type", "unit", "meaning"), *described]))
     folder.write("results.parquet", Path(parquet_path))
     folder.write("results.csv", Path(csv_path))
 
@@ -126,11 +127,11 @@ def _row(line: dict[str, Any], fields: list[str], measured: int) -> list[Any]:
     entry, reason = Entry(*line["entry"]), line["reason"]
     cells = json.loads(entry.fields) if entry.fields else {}
     first = [entry.name, "failed" if reason else "ok", reason]
-    return first + [cells.get(name) for name in fields] + (line["row"] or [None] * measured)
+    values = _numbers_as_text(line["row"]) or [None] * measured
+    return first + [cells.get(name) for name in fields] + values
 
 
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a name or a list's cell as a formula."""
-    if cell.startswith(_FORMULA_START) and not _HARMLESS.fullmatch(cell):
-        return "'" + cell
-    return cell
+def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode()

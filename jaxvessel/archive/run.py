@@ -12,7 +12,6 @@ from functools import partial
 
 from jaxvessel.archive import journal, local, output, storage
 from jaxvessel.archive.plan import Plan, make_plan
-from jaxvessel.archive.pool import cannot_write
 from jaxvessel.archive.progress import Progress
 from jaxvessel.archive.results import write_tables
 from jaxvessel.archive.sources import list_inputs
@@ -98,13 +97,12 @@ def run_archive(
             closing(journal.Index(folder, below := output.journal_folder(record))) as index,
         ):
             index.refresh()
-            plan = make_plan(entries, index, folder, shard)
+            sources = journal.sources_mark(locations)
+            plan = make_plan(entries, index, folder, shard, sources)
             del entries
             for name, data in task.run_files().items():
                 folder.write(name, data)
-            writer = journal.Writer(
-                folder, below, f"{index.generation + 1:06}-{os.urandom(6).hex()}"
-            )
+            writer = journal.Writer(folder, below, index.generation + 1, sources)
             total = len(plan.pending) + len(plan.suspects)
             still_ours = partial(output.check_still_ours, folder, record)
             tally = Progress(writer, total, progress, still_ours)
@@ -115,7 +113,7 @@ def run_archive(
                 write_tables(folder, record, index)
 
             try:
-                writer.append(b"".join(plan.moved))
+                writer.append(b"".join(plan.corrections))
                 _dispatch(task, folder, plan, tally, ray, workers)
             except BaseException:
                 with suppress(OSError, UsageError):  # the first cause is the one to report
@@ -125,7 +123,7 @@ def run_archive(
             try:
                 save()
             except OSError as error:
-                raise cannot_write(folder, error) from error
+                raise folder.cannot_write(error) from error
     counts = tally.done, plan.skipped, tally.failed, clutter, excluded
     return Summary(out, *counts, time.monotonic() - began, tuple(sorted(tally.first_failures)))
 

@@ -97,7 +97,7 @@ class Schedule:
         return given_up
 
     def _late(self, count: int, now: float) -> list[Entry]:
-        """At the end, idle workers repeat what a slow or hung one holds. The first answer counts."""
+        """At the end, idle workers repeat what a slow one holds. The first answer counts."""
         before = now - max(_LATE_AFTER_S, 3 * self._usual_s) if self._usual_s is not None else None
         late = [
             entry

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxvessel.archive import storage
 from jaxvessel.archive.entry import Entry, safe_name
-from jaxvessel.archive.listing import Lister, base_name, unreadable
+from jaxvessel.archive.listing import Lister, base_name, unreadable, without_query
 from jaxvessel.archive.task import Task
 from jaxvessel.errors import UsageError
 
@@ -90,7 +90,9 @@ def _listed(
     home = location.rpartition("/")[0]
     table = read_table(data, keys, name=location)
     paths = (_beside(home, row.cells[table.key]) for row in table.rows)
-    elsewhere = _common_folder(p for p in paths if p and not p.startswith(f"{home}/"))
+    elsewhere = _common_folder(
+        without_query(p) for p in paths if p and not p.startswith(f"{home}/")
+    )
     table = read_table(data, keys, name=location)
     columns = {key: c for key in companion_keys if (c := find_column(table.columns, key))}
     with ThreadPoolExecutor(32) as threads:
@@ -107,9 +109,7 @@ def _listed(
                 del cells[table.key]
                 fields = json.dumps(cells) if cells else ""
                 root = f"{home}/" if path.startswith(f"{home}/") else elsewhere
-                name = safe_name(
-                    path[len(root) :].partition("?")[0] if "://" in path else path[len(root) :]
-                )
+                name = safe_name(without_query(path)[len(root) :])
                 if not path:
                     name = f"{base_name(location)}/line {line}"
                     entries = [Entry(name, f"{location}/{line}", problem="the row has no path")]

@@ -78,7 +78,12 @@ def read_file(location: str, start: int = 0, size: int | None = None) -> bytes:
 def status(location: str) -> Status:
     if is_url(location):
         fs, path = filesystem(location)
-        return _remote_status(fs.info(path))
+        try:
+            return _remote_status(fs.info(path))
+        except FileNotFoundError:
+            raise
+        except Exception as error:  # each cloud library has its own, as for missing credentials
+            raise OSError(f"cannot reach {location}: {error}") from error
     found = os.stat(location)
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "folder"}
     return Status(
@@ -194,6 +199,13 @@ class Folder:
                 return None
 
         return size_of
+
+    def cannot_write(self, error: BaseException) -> UsageError:
+        cause = getattr(error, "strerror", None) or error
+        return UsageError(
+            f"cannot write to {self.location}: {cause}. What is finished is kept; "
+            "once that is put right, the same command resumes."
+        )
 
     def _remote_target(self, name: str) -> tuple[Any, str]:
         fs, path = filesystem(self.path(name))

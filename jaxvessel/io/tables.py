@@ -14,6 +14,8 @@ from jaxvessel.errors import InputError
 
 _SEPARATORS = ",;\t"
 _HEADER_WITHIN_ROWS = 20
+_FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
+_HARMLESS = re.compile(r"[+-]+|[+-][\d.,]+([eE][+-]?\d+)?")
 
 
 class Row(NamedTuple):
@@ -96,6 +98,13 @@ def parse_number(text: str, what: str) -> float | None:
     ):
         return number
     raise InputError(f"{what} is {text!r}, which is not a number.")
+
+
+def as_text(cell: str) -> str:
+    """A user's text as a CSV cell that no spreadsheet will run as a formula."""
+    if cell.startswith(_FORMULA_START) and not _HARMLESS.fullmatch(cell):
+        return "'" + cell
+    return cell
 
 
 def _plain(column: str) -> str:

@@ -50,6 +50,7 @@ def test_ray_up_and_both_ways_to_submit(tmp_path, run, closed_env, needs_root, i
     needs_root("sshd", "ssh", "rsync", "ip")
     config = yaml.safe_load((CLUSTER / "on_premises.yaml").read_text())
     config["provider"] |= {"head_ip": "127.0.0.1", "worker_ips": []}
+    config["cluster_name"] = Path(closed_env["HOME"]).name.replace("_", "")
     config["auth"] = {"ssh_user": "root", "ssh_private_key": f"{closed_env['HOME']}/user_key"}
     config |= {"file_mounts": {}, "setup_commands": []}  # the package is installed already
     config["head_start_ray_commands"].remove("ray stop")

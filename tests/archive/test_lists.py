@@ -19,8 +19,8 @@ def run_list(tmp_path, out):
 
 
 def test_columns_are_carried_unchanged(run_list, out):
-    run_list('id,path,sphere,note\n007,img/a.jpg,-1.50," é, ""x""\ny"\n1e3,img\\b c.jpg ,+2,\n')
-    carried = [["007", "-1.50", ' é, "x"\ny'], ["1e3", "+2", ""]]
+    run_list('id,path,sphere,note\n007,img/a.jpg,-1.50," é, ""x""\ny"\n1e3,img\\b c.jpg ,+2,NA\n')
+    carried = [["007", "-1.50", ' é, "x"\ny'], ["1e3", "+2", "NA"]]
     table = pyarrow.parquet.read_table(out / "results.parquet")
     assert table.column_names[:7] == ["input", "status", "reason", "id", "sphere", "note", "size"]
     assert table["size"].to_pylist() == [1, 2]
@@ -48,6 +48,20 @@ def test_every_row_is_accounted_for(run_list, out):
     }
     assert rows(out)["d.jpg"]["id"] == "3"
     assert run_list(text, path_column="scan").skipped == 3
+
+
+def test_a_corrected_path_loses_its_failed_row_and_a_vanished_file_keeps_its_result(
+    run_list, tmp_path, out
+):
+    run_list("path\nimg/a.jpg\nimg/b_c.jpg\n")
+    run_archive(Toy(), tmp_path / "far", out)
+    assert rows(out)["img/b_c.jpg"]["status"] == "failed"
+    (tmp_path / "study/img/a.jpg").unlink()
+    assert run_list("path\nimg/a.jpg\nimg/b c.jpg\n").failed == 0
+    sizes = {name: row["size"] for name, row in rows(out).items()}
+    assert sizes == {"img/a.jpg": "1", "img/b c.jpg": "2", "d.jpg": "3"}
+    assert run_list("path\nimg/b_c.jpg\n").failed == 1
+    assert rows(out)["img/b_c.jpg"]["status"] == "failed"
 
 
 def test_a_row_may_name_a_folder(run_list, out):

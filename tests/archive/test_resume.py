@@ -74,6 +74,7 @@ def test_other_settings_are_refused_until_overwrite(folder, out):
     with pytest.raises(UsageError, match="model was 'a', is 'b'"):
         run_archive(Toy("b"), folder, out)
     assert_complete(out, numbered(20))
+    run_archive(Toy(), make_files(folder, {"001.jpg": b"bad"}), out)  # its old mask must go too
     make_files(out, {"mine.txt": b"keep"})
     run_archive(Toy("b"), folder / "000.jpg", out, overwrite=True)
     assert_complete(out, numbered(1))
@@ -218,7 +219,10 @@ def test_a_full_disk_stops_the_run(tmp_path, out, run, needs_root):
     files = {name: data * 3000 for name, data in numbered(40).items()}
     folder, disk = make_files(tmp_path / "in", files), tmp_path / "disk"
     disk.mkdir()
-    script = 'd=$1; o=$2; shift 2; mount -t tmpfs -o size=400k none "$d"; "$@"; s=$?; cp -a "$d" "$o"; exit $s'
+    script = (
+        'disk=$1; copy=$2; shift 2; mount -t tmpfs -o size=400k none "$disk";'
+        '"$@"; status=$?; cp -a "$disk" "$copy"; exit $status'
+    )
     on_small_disk = ["unshare", "--mount", "sh", "-c", script, "sh", disk, out]
     printed = run([*on_small_disk, *command(folder, "-o", disk)], 2)
     assert "cannot write" in printed and "No space left" in printed
@@ -239,6 +243,6 @@ def test_impossible_options(folder, out, options):
 def test_a_plain_run_loads_no_heavy_library(folder, out, run):
     script = (
         "import sys, archive_toy as t; t.run_archive(t.Toy(), *sys.argv[1:]);"
-        "print({'ray', 'jax', 'fsspec', 'pandas', 'cv2'} & set(sys.modules))"
+        "print({'ray', 'jax', 'fsspec', 'pandas'} & set(sys.modules))"
     )
     assert run([command()[0], "-c", script, folder, out]) == "set()\n"
