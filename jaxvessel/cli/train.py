@@ -18,7 +18,11 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument
     add("index", metavar="INDEX.csv", help="columns: image, vessels; optional: fov, dataset, split")
     add("-o", "--out", required=True, metavar="MODEL", help="the model file to write")
-    add("--recipe", metavar="NAME", help="default, accurate, av or disc (default: default)")
+    add(
+        "--recipe",
+        metavar="NAME",
+        help="default, accurate, av, disc, liskowski or liskowski-VARIANT (default: default)",
+    )
     add("--from", dest="start_from", metavar="NAME|FILE", help="fine-tune this model")
     add("--dataset", dest="datasets", action="append", metavar="NAME", help="use only these sets")
     add("--validation-share", type=float, metavar="S", help="rows held back (default: 0.1)")

@@ -22,6 +22,7 @@ from jaxvessel.engine import runtime
 from jaxvessel.errors import UsageError
 from jaxvessel.fundus.examples import INSIDE, LABELS, RGB, SCORED, no_retina_examples, read_example
 from jaxvessel.fundus.index import Row, read_index
+from jaxvessel.fundus.liskowski.protocols import train_recipe
 from jaxvessel.fundus.recipes import RECIPES, Recipe
 from jaxvessel.models import Model, load_model, save_model
 from jaxvessel.models.networks import load_network, new_network, weights_of
@@ -54,7 +55,8 @@ def train(
     Args:
         index: Lists photographs and their labels.
         out: The model file to write.
-        recipe: A name in `RECIPES`, or a `Recipe`. By default "default".
+        recipe: A name in `RECIPES`, or a `Recipe`. By default "default". Names that begin
+            with "liskowski" train a patch network; see `fundus.liskowski.variants`.
         start_from: A model to fine-tune, with its own recipe made short and gentle.
         datasets: Use only these values of the index's `dataset` column.
         validation_share: The share of each dataset's rows that is held back to score the run and
@@ -64,6 +66,10 @@ def train(
         **changes: Fields of the recipe to change, such as `steps`.
     """
     runtime.prepare()
+    if isinstance(recipe, str) and recipe.startswith("liskowski") and start_from is None:
+        # Of a U-Net's recipe, only its target and teacher decide which rows are used.
+        fitted, held, _ = _choose_rows(index, RECIPES["accurate"], datasets, validation_share, seed)
+        return train_recipe(recipe, fitted, held, out, seed=seed, progress=progress, **changes)
     parent = None if start_from is None else load_model(start_from)
     recipe = replace(_choose_recipe(recipe, parent), **changes)
     fitted, held, unlabelled = _choose_rows(index, recipe, datasets, validation_share, seed)

@@ -16,6 +16,7 @@ from jaxvessel.errors import UsageError
 from jaxvessel.models.file import Model
 
 _CLASSES = {
+    "liskowski": "jaxvessel.models.liskowski:PatchNetwork",
     "unet": "jaxvessel.models.unet:UNet",
 }
 
