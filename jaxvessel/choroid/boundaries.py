@@ -17,7 +17,13 @@ from jaxvessel.choroid.scan import STAGES
 from jaxvessel.engine import runtime
 from jaxvessel_kernels.choroid.grid import FINE
 from jaxvessel_kernels.choroid.inner import inner_boundary, retina_thickness_um, rpe_likeness
-from jaxvessel_kernels.choroid.outer import Evidence, outer_evidence, ssim_descent, trace
+from jaxvessel_kernels.choroid.outer import (
+    Relief,
+    outer_evidence,
+    relief_under,
+    ssim_descent,
+    trace,
+)
 
 _BATCH = 4
 _ACROSS_SCANS_UM = 100.0  # SD of the smoothing between a volume's B-scans
@@ -48,17 +54,21 @@ def find_boundaries(
 
     def first_pass(scans: np.ndarray) -> Any:
         working = jax.tree.map(lambda *x: np.stack(x), *(prepare(s, rows, columns) for s in scans))
-        return working, _look(working, "hessian" in stages, "voting" in stages)
+        return working, _look(working)
 
-    working, (inner, likeness, retina_um, evidence) = _in_batches(threads, first_pass, pixels)
+    working, (inner, likeness, retina_um, relief) = _in_batches(threads, first_pass, pixels)
     present = np.array([_has_rpe(scan) for scan in likeness])
-    across = _across_scans(present, between_um if "neighbours" in stages else None)
-    evidence = jax.tree.map(lambda part: across(part, present[:, None, ::2]), evidence)
-    depth, clarity = _in_batches(
-        threads, partial(_follow, ssim="ssim" in stages), working, inner, evidence, present
-    )
+    step_um = between_um if between_um and "neighbours" in stages else np.inf
+    weights = _neighbour_weights(len(pixels), step_um)
+    # Flattened scans are aligned, whatever the eye did between them, so averaging removes speckle.
+    slope = _average(relief.slope, present[:, None, ::2], weights) * relief.usable
+    relief = Relief(slope, relief.noise * np.linalg.norm(weights), relief.usable)
+    follow = partial(_follow, "hessian" in stages, "voting" in stages)
+    depth, clarity = _in_batches(threads, follow, relief, present)
     seen = np.array([_is_seen(*scan) for scan in zip(clarity, present, strict=True)])
-    outer = inner + np.maximum(across(depth, seen), 1)
+    if "ssim" in stages:
+        depth += _in_batches(threads, _descend, working, inner + depth, present)
+    outer = inner + np.maximum(_average(depth, seen, weights), 1)
     seen &= outer + 4 < working.floor
 
     def widen(curve: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -80,24 +90,25 @@ def _scaled(working: Working) -> tuple[Array, Array]:
     return scan, (jnp.arange(len(scan))[:, None] < working.floor[None, :]) * 1.0
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-@partial(jax.vmap, in_axes=(0, None, None))
-def _look(working: Working, hessian: bool, voting: bool) -> tuple[Array, Array, Array, Evidence]:
+@jax.jit
+@jax.vmap
+def _look(working: Working) -> tuple[Array, Array, Array, Relief]:
     scan, valid = _scaled(working)
     inner = inner_boundary(scan)
-    evidence = outer_evidence(scan, valid, inner, hessian, voting)
-    return inner, rpe_likeness(scan, inner), retina_thickness_um(scan, inner), evidence
+    relief = relief_under(scan, valid, inner)
+    return inner, rpe_likeness(scan, inner), retina_thickness_um(scan, inner), relief
 
 
-@partial(jax.jit, static_argnames="ssim")
-def _follow(*batch: Any, ssim: bool) -> tuple[Array, Array]:
-    def one(working: Working, inner: Array, evidence: Evidence, present: Array) -> Any:
-        depth, clarity = trace(evidence, present * 1.0)
-        if ssim:
-            depth += ssim_descent(_scaled(working)[0], inner + depth, present * 1.0)
-        return depth, clarity
+@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.vmap, in_axes=(None, None, 0, 0))
+def _follow(hessian: bool, voting: bool, relief: Relief, present: Array) -> tuple[Array, Array]:
+    return trace(outer_evidence(relief, hessian, voting), present * 1.0)
 
-    return jax.vmap(one)(*batch)
+
+@jax.jit
+@jax.vmap
+def _descend(working: Working, edge: Array, present: Array) -> Array:
+    return ssim_descent(_scaled(working)[0], edge, present * 1.0)
 
 
 def _in_batches(threads: int, function: Callable[..., Any], *arrays: Any) -> Any:
@@ -110,27 +121,26 @@ def _in_batches(threads: int, function: Callable[..., Any], *arrays: Any) -> Any
         return jax.device_get(function(*jax.tree.map(lambda x: x[chosen], arrays)))
 
     with ThreadPoolExecutor(threads) as pool:
-        results = list(pool.map(run, range(0, count, size)))
+        # The first goes alone, or every thread would compile the same function.
+        results = [run(0), *pool.map(run, range(size, count, size))]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
 
-def _across_scans(present: np.ndarray, between_um: float | None) -> Callable[..., np.ndarray]:
-    """A function that averages (scans, ...) over neighbouring scans, where a mask is true."""
-    if between_um is None or len(present) == 1:
-        return lambda values, known: values
-    sigma = min(_ACROSS_SCANS_UM / between_um, len(present))
-    bell = cv2.getGaussianKernel(2 * round(2.5 * sigma) + 1, sigma)
+def _neighbour_weights(scans: int, between_um: float) -> np.ndarray:
+    sigma = min(_ACROSS_SCANS_UM / between_um, scans / 5)
+    return cv2.getGaussianKernel(2 * round(2.5 * sigma) + 1, sigma, cv2.CV_32F)
 
-    def smooth(values: np.ndarray) -> np.ndarray:
-        flat = values.reshape(len(values), -1)
-        flat = cv2.sepFilter2D(flat, -1, np.ones(1), bell, borderType=cv2.BORDER_CONSTANT)
-        return flat.reshape(values.shape)
 
-    def average(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-        weight = known + np.float32(1e-4)
-        return smooth(values * weight) / smooth(weight)
+def _average(values: np.ndarray, known: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Average (scans, ...) over neighbouring scans, where a mask is true."""
 
-    return average
+    def smooth(array: np.ndarray) -> np.ndarray:
+        flat = array.reshape(len(array), -1)
+        flat = cv2.filter2D(flat, -1, weights, borderType=cv2.BORDER_CONSTANT)
+        return flat.reshape(array.shape)
+
+    share = known + np.float32(1e-4)
+    return smooth(values * share) / smooth(share)
 
 
 def _has_rpe(likeness: np.ndarray) -> np.ndarray:

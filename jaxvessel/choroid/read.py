@@ -115,8 +115,10 @@ def read_input(item: Input, series: int | None = None) -> Scan:
 
 
 def _read_vendor(item: Input, data: bytes, series: int | None) -> Scan | None:
-    if data.startswith(vendors.VOL) or item.name.lower().endswith(".vol"):
+    if data.startswith(vendors.VOL):
         return vendors.read_vol(data)
+    if data and item.name.lower().endswith(".vol") and not item.parts:
+        raise InputError("not a Heidelberg raw export, which begins with HSF-OCT")
     if data.startswith(vendors.FDA):
         return vendors.read_fda(data)
     if data.startswith(vendors.E2E):

@@ -68,7 +68,9 @@ class Options:
         _check_choice("first scan", self.first_scan, _AXES)
         for stage in self.without:
             _check_choice("stage", stage, STAGES)
-        if self.fovea is not None and not (len(self.fovea) in (1, 2) and min(self.fovea) >= 0):
+        if self.fovea is not None and not (
+            len(self.fovea) in (1, 2) and all(0 <= n < 1e9 for n in self.fovea)
+        ):
             raise UsageError("give the fovea as COLUMN [SCAN], counting from 0")
         if not 0 <= self.min_coverage <= 1:
             raise UsageError(

@@ -19,7 +19,7 @@ def add_parser(commands: Any) -> None:
         type=float,
         nargs="+",
         metavar="UM",
-        help="AXIAL LATERAL [BETWEEN_SCANS], over a file's own; with neither, results are in pixels",
+        help="AXIAL LATERAL [BETWEEN_SCANS]; outranks the file's. With neither, results are pixels",
     )
     add(
         "--slices",

@@ -27,17 +27,23 @@ _FAINTEST_EDGE = 0.012  # Change per coarse row, over the brightness
 _BRIDGE_RADIUS_UM = 15000.0
 
 
-class Evidence(NamedTuple):
+class Relief(NamedTuple):
     """Maps of the coarse grid, flattened so that the inner boundary is the top."""
+
+    slope: Array  # Relative rise in brightness per row, without the fading that comes with depth
+    noise: Array  # Relative SD of speckle
+    usable: Array  # 0 on padding, else 1
+
+
+class Evidence(NamedTuple):
+    """Maps like those of `Relief`."""
 
     score: Array  # What the path maximises
     clarity: Array  # An edge's strength over the noise and clutter under it, from -1 to 2
 
 
-def outer_evidence(
-    scan: Array, valid: Array, inner: Array, hessian: bool, voting: bool
-) -> Evidence:
-    """Score each depth under `inner`. `valid` is 0 on padding and 1 elsewhere."""
+def relief_under(scan: Array, valid: Array, inner: Array) -> Relief:
+    """Denoise and differentiate what lies under `inner`. `valid` is 0 on padding, else 1."""
     slab = flatten(scan, inner, 0, DEPTH_ROWS)
     usable = (halve(flatten(valid, inner, 0, DEPTH_ROWS)) > 0.9).at[:2].set(False) * 1.0
     soft = blur_where(halve(slab), usable, COARSE, 8, 24)
@@ -48,7 +54,12 @@ def outer_evidence(
     usable *= beneath(usable, 1) * beneath(usable, -1)
     slope = rise(soft) / level
     fade = jnp.minimum(blur_where(jnp.maximum(slope, -0.04), usable, COARSE, 100, 1000), 0)
-    slope = (slope - 0.7 * fade) * usable
+    return Relief((slope - 0.7 * fade) * usable, noise, usable)
+
+
+def outer_evidence(relief: Relief, hessian: bool, voting: bool) -> Evidence:
+    """Score each depth as the place of the outer boundary."""
+    slope, noise, usable = relief
     edge = blur(slope, COARSE, 5, 100)
     contrast = edge / jnp.hypot(_FAINTEST_EDGE, 0.35 * noise)
     # The sclera is nearly always brighter than what lies over it. A fall counts only if abrupt.

@@ -25,7 +25,7 @@ def stick_field(slope: float) -> np.ndarray:
     # The token is as long as the blur that found it, which keeps curvature finite beside it.
     curvature = 2 * place.imag / (abs(place) ** 2 + 157**2)
     strength = np.exp(-((abs(place) / REACH_UM) ** 2) - (curvature * TIGHTEST_BEND_UM) ** 2)
-    turn = np.arctan(place.imag / np.copysign(abs(place.real) + COARSE.column_um, place.real))
+    turn = np.arctan(place.imag * place.real / (place.real**2 + COARSE.column_um**2))
     return strength / strength.sum() * np.exp(2j * (angle + 2 * turn))
 
 

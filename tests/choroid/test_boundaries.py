@@ -1,0 +1,161 @@
+import cv2
+import numpy as np
+import pytest
+
+from bench import choroid as bench
+from jaxvessel import InputError
+from jaxvessel.choroid import Boundaries, border_agreement, make_phantom, segment_choroid
+
+SPACING = (3.87, 11.5)
+
+
+def score(pixels, phantom, **options):
+    found = segment_choroid(pixels, spacing_um=SPACING, **options).boundaries
+    return border_agreement(found, Boundaries(phantom.inner, phantom.outer), SPACING[0])
+
+
+@pytest.mark.parametrize("thickness_um", [100, 300, 500])
+@pytest.mark.parametrize("look", [{}, {"stroma": 0.25, "lumen": 0.25}])
+def test_volume_is_within_3_percent(thickness_um, look):
+    phantom = make_phantom(thickness_um, shape=(5, 496, 384), spacing_um=(3.87, 23, 120), **look)
+    found = segment_choroid(phantom.pixels, spacing_um=phantom.spacing_um)
+    assert found.measurements["volume_mm3"] == pytest.approx(phantom.volume_mm3, rel=0.03)
+    assert found.mask.sum() == pytest.approx(found.measurements["volume_voxels"], rel=0.005)
+
+
+def test_a_scan_does_not_depend_on_its_batch(raster):
+    together = segment_choroid(raster.pixels[:5], spacing_um=raster.spacing_um[:2]).boundaries
+    alone = segment_choroid(raster.pixels[4], spacing_um=raster.spacing_um[:2]).boundaries
+    np.testing.assert_allclose(together.outer[4], alone.outer[0], atol=0.05)
+
+
+def test_neighbours_recover_a_boundary_that_speckle_hides():
+    phantom = make_phantom(450, shape=(8, 496, 768), speckle=0.5, lumen=0.33, sclera=0.45, seed=450)
+    truth = Boundaries(phantom.inner, phantom.outer)
+    alone, together = (
+        segment_choroid(phantom.pixels, spacing_um=phantom.spacing_um, without=without).boundaries
+        for without in (["neighbours"], [])
+    )
+    assert border_agreement(together, truth).dice > border_agreement(alone, truth).dice + 0.05
+
+
+def test_a_blink_does_not_shrink_the_volume(raster):
+    pixels = raster.pixels.copy()
+    pixels[3] = 0
+    found = segment_choroid(pixels, spacing_um=raster.spacing_um).measurements
+    assert found["volume_mm3"] == pytest.approx(raster.volume_mm3, rel=0.03)
+    assert found["coverage"] == pytest.approx(12 / 13, abs=0.01)
+
+
+def with_marks(scan):
+    for x in range(100, 700, 150):
+        cv2.line(scan, (x, 150), (x, 400), 255)
+        cv2.putText(scan, "312 um", (x + 5, 200 + x // 4), 0, 0.5, 255)
+    return scan
+
+
+def with_coloured_lines(scan):
+    scan = cv2.cvtColor(scan, cv2.COLOR_GRAY2RGB)
+    return cv2.line(scan, (0, 250), (767, 300), (0, 255, 0), 2)
+
+
+def padded(value):
+    def pad(scan):
+        z, x = np.mgrid[:496, :768]
+        return np.where((z > 340 + x // 8) | (z < 40 - x // 20), np.uint8(value), scan)
+
+    return pad
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        with_marks,
+        with_coloured_lines,
+        padded(0),
+        padded(255),
+        lambda scan: 255 - scan,
+        lambda scan: 70 + scan // 2,
+        lambda scan: (scan / 255) ** 0.6,
+        lambda scan: scan.astype(np.uint16) * 16,
+    ],
+)
+def test_the_way_a_scan_was_exported_does_not_matter(line, change):
+    found = score(change(line.pixels[0].copy()), line)
+    assert found.coverage > 0.98
+    assert found.inner_error < 2
+    assert found.outer_error < 7
+
+
+def test_another_resolution_gives_the_same_microns(line):
+    finer = cv2.resize(line.pixels[0], (1024, 738))
+    found = segment_choroid(finer, spacing_um=(3.87 * 496 / 738, 11.5 * 0.75)).measurements
+    assert found["thickness_um"] == pytest.approx((line.outer - line.inner).mean() * 3.87, rel=0.02)
+
+
+def test_fluid_under_the_retina_is_not_taken_for_choroid(line):
+    scan = line.pixels[0].copy()
+    for x in range(250, 510):
+        lift, cut = int(50 * (1 - ((x - 380) / 130) ** 2)) + 1, int(line.inner[0, x]) - 8
+        scan[:cut, x] = np.r_[scan[lift:cut, x], [15] * lift]
+    assert score(scan, line).dice > 0.97
+
+
+def test_the_nerve_head_and_blank_columns_have_no_choroid(line):
+    scan = line.pixels[0].copy()
+    scan[:, :40] = 0
+    scan[130:, 560:690] = np.random.default_rng(0).gamma(25, 4, (366, 130))
+    found = segment_choroid(scan, spacing_um=SPACING)
+    assert np.isnan(found.boundaries.inner[0, np.r_[:36, 570:680]]).all()
+    assert found.mask[0, :, np.r_[50:550, 700:768]].any(1).all()
+    assert found.measurements["fovea_column"] == pytest.approx(384, abs=6)
+
+
+@pytest.mark.parametrize("cut_off", [False, True])
+def test_an_outer_boundary_that_cannot_be_seen_gets_words_not_numbers(line, cut_off):
+    scan = make_phantom(stroma=0.4, lumen=0.4, sclera=0.4).pixels[0]
+    if cut_off:
+        scan = line.pixels[0] * (np.arange(496)[:, None] < line.inner[0] + 25)
+    found = segment_choroid(scan, spacing_um=SPACING)
+    assert np.isfinite(found.boundaries.inner).all()
+    assert [found.measurements[k] for k in ("thickness_um", "area_mm2", "cvi")] == [None] * 3
+    assert "cannot be seen" in found.measurements["flags"]
+
+
+def test_what_is_no_b_scan_is_refused():
+    from skimage import data
+
+    noise = np.random.default_rng(0).integers(256, size=(496, 768), dtype=np.uint8)
+    for picture in noise, noise * 0, cv2.resize(data.retina()[..., 1], (768, 496)):
+        with pytest.raises(InputError, match="no retina"):
+            segment_choroid(picture)
+    with pytest.raises(InputError, match="too small"):
+        segment_choroid(noise[:20])
+    with pytest.raises(InputError, match=r"mm wide.*Check the spacing"):
+        segment_choroid(noise, spacing_um=(4, 90))
+
+
+def test_the_inner_boundary_is_the_devices(data_dir):
+    errors_um = list(bench.device_line_errors_um(data_dir / "oct"))
+    assert len(errors_um) == 5
+    assert max(errors_um) < 4
+
+
+def test_the_traced_scan(data_dir):
+    dice = bench.traced(data_dir / "oct").dice
+    assert dice >= 0.92
+    assert dice > bench.traced(data_dir / "oct", without=["ssim"]).dice + 0.01
+
+
+def test_areas_and_foveas_agree_with_a_published_model(data_dir):
+    assert np.array([abs(e) < 0.15 for e in bench.edinburgh(data_dir / "oct")]).sum() == 3
+    for name, column in bench.EDINBURGH_FOVEAS.items():
+        found = segment_choroid(data_dir / "oct/edinburgh" / name, spacing_um=SPACING)
+        assert found.measurements["fovea_column"] == pytest.approx(column, abs=8)
+
+
+def test_a_real_nerve_head_is_left_out(data_dir):
+    for path in sorted(data_dir.glob("oct/spectralis/TEST*.vol")):
+        inner = segment_choroid(path).boundaries.inner[0]
+        assert np.isfinite(inner[30:650]).all()
+        assert np.isnan(inner[715:]).all()
