@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 
 from jaxvessel import io
+from jaxvessel.engine import runtime
 from jaxvessel.fundus.index import read_index
 
 
@@ -19,6 +20,7 @@ def cpu_ms(function: Callable[[], object]) -> float:
 
 
 def main() -> None:
+    runtime.prepare()  # The allocator settings of a real run
     cv2.setNumThreads(1)
     rows = read_index(Path(os.environ["JAXVESSEL_DATA"], "fundus", "index.csv"))
     print("| CPU ms | jaxvessel | OpenCV |\n|---|---|---|")

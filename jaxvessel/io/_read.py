@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ SUFFIXES = (
     *(".ppm", ".pgm", ".pbm", ".pnm", ".ppm.gz", ".pgm.gz"),
 )
 _MAX_UNZIPPED_BYTES = 6 * MAX_PIXELS + 2**20  # The largest image, as 16-bit RGB
+_log = logging.getLogger(__name__)
 _SIGNATURES = {
     b"\xff\xd8\xff": "JPEG",
     b"\x89PNG": "PNG",
@@ -63,6 +65,9 @@ def read_image(source: Source, *, name: str | None = None, min_side_px: int | No
     as its shorter side keeps that many pixels. Raises `InputError` with the name and the cause.
     """
     decoded = _read(source, name, min_side_px=min_side_px)
+    if decoded.frames > 1:
+        label = _name(source, name)
+        _log.warning("%s holds %d pictures; only the first is read", label, decoded.frames)
     rows_um, columns_um = decoded.spacing_um or (0, 0)
     square = abs(rows_um - columns_um) < 0.01 * rows_um
     size_um = (rows_um + columns_um) / 2 if square else None
@@ -89,7 +94,7 @@ def _read(
     source: Source, name: str | None, *, min_side_px: int | None = None, all_frames: bool = False
 ) -> Decoded:
     """Decode to upright uint8 frames, and turn every way of failing into an `InputError`."""
-    name = name or ("image" if isinstance(source, bytes) else os.fspath(source))
+    name = _name(source, name)
     try:
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
     except OSError as error:
@@ -105,17 +110,21 @@ def _read(
             decoded = decode_dicom(data, all_frames)
         else:
             decoded = decode_common(data, kind, min_side_px)
+        samples = np.ascontiguousarray(upright(to_pixels(decoded.samples), decoded.orientation))
     except Unreadable as error:
         raise InputError(f"{name}: {error}") from None
     except (MemoryError, ImportError, UsageError):
         raise  # Faults of the machine, not of the file.
     except Exception as error:  # Decoders raise almost any type on a damaged file.
         raise InputError(f"{name}: the {kind} file is truncated or damaged ({error})") from error
-    samples = np.ascontiguousarray(upright(to_pixels(decoded.samples), decoded.orientation))
     if decoded.orientation in (5, 6, 7, 8):
         spacing = decoded.spacing_um and decoded.spacing_um[::-1]
         return replace(decoded, samples=samples, shape=decoded.shape[::-1], spacing_um=spacing)
     return replace(decoded, samples=samples)
+
+
+def _name(source: Source, name: str | None) -> str:
+    return name or ("image" if isinstance(source, bytes) else os.fspath(source))
 
 
 def _unzip(data: bytes) -> bytes:

@@ -65,6 +65,8 @@ def histogram(column: dict[str, Any], values: np.ndarray) -> Markup:
     right = "≥ " * bool(most > high) + number(high)
     facts = f"median {number(median)}, quartiles {number(q1)} to {number(q3)}"
     facts += f", range {number(least)} to {number(most)}"
+    if least == most:
+        facts, left, right = f"always {number(least)}", "", ""
     if empty := len(values) - len(known):
         facts += f"; empty in {share(empty, len(values))}"
     box = {"viewBox": f"0 0 {len(counts)} 60", "preserveAspectRatio": "none"}

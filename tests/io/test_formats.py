@@ -221,7 +221,7 @@ def test_lzw_with_lost_data_is_refused():
 
 
 @pytest.mark.parametrize("kind", ["imagej", "ome"])
-def test_calibrated_stack(kind):
+def test_calibrated_stack(kind, caplog):
     # The dim frame must not be scaled on its own.
     volume = np.stack([GREY[..., 0] // n for n in (1, 2, 16, 3, 4)])
     about = {
@@ -236,6 +236,7 @@ def test_calibrated_stack(kind):
     assert (*stack.spacing_um, stack.frame_spacing_um) == pytest.approx((4, 11.5, 60))
     first = read_image(data)
     assert (first.frames, first.pixel_size_um) == (5, None)
+    assert "holds 5 pictures" in caplog.text
 
 
 def test_print_resolution_is_not_a_pixel_size():
