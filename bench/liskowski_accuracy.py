@@ -16,27 +16,45 @@ from typing import Any
 from jaxvessel.errors import InputError, UsageError
 from jaxvessel.fundus.liskowski.variants import SCHEDULES, VARIANTS
 
-# The paper's AUC and accuracy on DRIVE (Tables III and VI, eroded field).
+# The paper's AUC on DRIVE, its accuracy there, and its AUC on STARE, leaving one out.
 ROWS = {
-    "plain": (0.9683, 0.9479),
-    "gcn": (0.9708, 0.9487),
-    "zca": (0.9719, 0.9485),
-    "augment": (0.9663, 0.9466),
-    "balanced": (0.9738, 0.9230),
-    "no-pool": (0.9720, 0.9495),
-    "balanced-sp3": (0.9787, 0.9507),
-    "no-pool-sp3": (0.9771, 0.9519),
-    "balanced-sp5": (0.9788, 0.9530),
-    "no-pool-sp5": (0.9790, 0.9535),
-    "balanced-sp7": (0.9729, 0.9503),
-    "no-pool-sp7": (0.9747, 0.9518),
-    "portable": (0.9788, 0.9530),
+    "plain": (0.9683, 0.9479, 0.9767),
+    "gcn": (0.9708, 0.9487, 0.9787),
+    "zca": (0.9719, 0.9485, 0.9783),
+    "augment": (0.9663, 0.9466, 0.9744),
+    "balanced": (0.9738, 0.9230, 0.9820),
+    "no-pool": (0.9720, 0.9495, 0.9785),
+    "balanced-sp3": (0.9787, 0.9507, 0.9930),
+    "no-pool-sp3": (0.9771, 0.9519, 0.9917),
+    "balanced-sp5": (0.9788, 0.9530, 0.9928),
+    "no-pool-sp5": (0.9790, 0.9535, 0.9928),
+    "balanced-sp7": (0.9729, 0.9503, 0.9857),
+    "no-pool-sp7": (0.9747, 0.9518, 0.9868),
+    "no-pool-field": (0.9646, 0.9473, 0.9543),
+    "no-pool-sp5-field": (0.9710, 0.9515, 0.9880),
+    "balanced-fine": (0.9470, 0.8993, None),
+    "balanced-sp3-fine": (0.9493, 0.9625, None),
+    "balanced-sp5-fine": (0.9515, 0.9692, None),
+    "no-pool-fine": (0.9286, 0.9668, None),
+    "no-pool-sp3-fine": (0.9480, 0.9695, None),
+    "no-pool-sp5-fine": (0.9502, 0.9687, None),
+    "portable": (None, None, None),
+}
+# AUC and accuracy by variant and data.
+PAPER: dict[tuple[str, str], tuple[float | None, float | None]] = {
+    **{(name, "DRIVE, DRIVE"): row[:2] for name, row in ROWS.items()},
+    **{(name, "leave-one-out, STARE"): (row[2], None) for name, row in ROWS.items()},
+    ("no-pool", "DRIVE, STARE"): (0.9595, 0.9505),
+    ("no-pool", "STARE, DRIVE"): (0.9605, 0.9416),
+    ("no-pool", "DRIVE+STARE, DRIVE"): (0.9700, 0.9491),
+    ("no-pool", "DRIVE+STARE, STARE"): (0.9776, 0.9566),
 }
 
 
 def run(name: str, args: argparse.Namespace) -> None:
     import jax
 
+    from jaxvessel.fundus.evaluate.run import groups
     from jaxvessel.fundus.index import read_index
     from jaxvessel.fundus.liskowski import protocols
     from jaxvessel.fundus.liskowski.train import train_variant
@@ -44,9 +62,10 @@ def run(name: str, args: argparse.Namespace) -> None:
     from jaxvessel.models.file import replace_file
 
     rows = read_index(args.index)
+    group_of = groups(rows, args.group_by)
     if args.leave_one_out:
         folds = list(protocols.leave_one_out(rows, args.leave_one_out))
-        stems = [f"{args.leave_one_out}-without-{held.image.name}" for _, (held,) in folds]
+        stems = [f"{args.leave_one_out}-fold{number}" for number in range(len(folds))]
     else:
         folds = [protocols.split_fold(rows, args.train_on, args.test_on or args.train_on)]
         stems = ["+".join(args.train_on)]
@@ -72,6 +91,7 @@ def run(name: str, args: argparse.Namespace) -> None:
                 "variant": name,
                 "protocol": "leave-one-out" if args.leave_one_out else "+".join(args.train_on),
                 "tested_on": dataset,
+                "group": group_of(scored[0]),
                 "images": [row.image.name for row in scored],
                 "threshold": model.threshold,
                 "scores": protocols.score(model, scored),
@@ -91,7 +111,8 @@ def table(folder: Path) -> str:
         record = json.loads(path.read_bytes())
         data = f"{record['protocol']}, {record['tested_on']}"
         budget = "{name}, {steps:,} x {batch_size}".format(**record["schedule"])
-        groups.setdefault((record["variant"], data, budget), []).append(record)
+        for each in [data, f"{data} ({record['group']})"] if record.get("group") else [data]:
+            groups.setdefault((record["variant"], each, budget), []).append(record)
     done = {key[:2] for key in groups}
     groups |= {(n, "DRIVE, DRIVE", "not run"): [] for n in ROWS if (n, "DRIVE, DRIVE") not in done}
 
@@ -105,8 +126,9 @@ def table(folder: Path) -> str:
         (name, data, budget), records = key, groups[key]
         regions = records[0]["scores"] if records else {}
         means = {region: over_folds([r["scores"][region] for r in records]) for region in regions}
-        main = means.get("eroded") or means.get("fine", {})
-        auc, accuracy = ROWS[name] if name in ROWS and data == "DRIVE, DRIVE" else (None, None)
+        # Each row is scored where its namesake in the paper was.
+        main = means.get("eroded" if name == "portable" else VARIANTS[name].positions, {})
+        auc, accuracy = PAPER.get((name, data), (None, None))
         values = [main.get("auc"), auc, *map(main.get, columns), accuracy]
         values.append(means.get("field", {}).get("auc"))
         cells = ["" if value is None else f"{value:.4f}" for value in values]
@@ -116,7 +138,7 @@ def table(folder: Path) -> str:
     return "\n".join(lines)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("variants", nargs="*", metavar="VARIANT", help=f"all, or any of {', '.join(VARIANTS)}")
@@ -125,15 +147,16 @@ def main() -> None:
     add("--train-on", nargs="+", default=["DRIVE"], metavar="DATASET")
     add("--test-on", nargs="+", metavar="DATASET", help="default: those trained on")
     add("--leave-one-out", metavar="DATASET", help="in place of --train-on and --test-on")
+    add("--group-by", metavar="COLUMN|LIST.csv", help="also average those folds by group")
     add("--schedule", choices=SCHEDULES, default="short")
     add("--steps", type=int, help="default: each row's own")
     add("--batch-size", type=int)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
+    if args.group_by and not args.leave_one_out:
+        parser.error("--group-by goes with --leave-one-out; `jaxvessel evaluate` groups the rest")
     names = list(ROWS) if args.variants == ["all"] else args.variants
     if unknown := set(names) - set(VARIANTS):
         parser.error(f"there is no variant {', '.join(sorted(unknown))}")
-    logging.basicConfig(format="%(asctime)s %(process)d %(message)s")
-    logging.getLogger("jaxvessel").setLevel(logging.INFO)
     try:
         for name in names:
             run(name, args)
@@ -143,4 +166,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(process)d %(message)s")
+    logging.getLogger("jaxvessel").setLevel(logging.INFO)
     main()

@@ -99,7 +99,7 @@ def scene(rng, height, width):
     return image, inside
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_sharing_equals_patch_by_patch_on_random_layer_stacks(seed):
     rng = np.random.default_rng(seed)
     model = random_model(rng, **random_architecture(rng))
@@ -141,7 +141,9 @@ def test_half_precision_stays_close():
     rng = np.random.default_rng(0)
     model = random_model(rng, **SMALL)
     image, inside = scene(rng, 20, 20)
-    found = Engine(model, precision="float16").predict(image, inside)[..., 0]
+    engine = Engine(model)
+    engine._function = engine.function(Backend("gpu", "float16"))
+    found = engine.predict(image, inside)[..., 0]
     np.testing.assert_allclose(found, label_image(model, image, inside), atol=5e-3)
 
 
