@@ -50,19 +50,21 @@ class Peer:
         out_dir.mkdir(parents=True, exist_ok=True)
         if self.threshold is None:
             # Random weights must mark as many pixels as real ones, or writing would cost less.
-            first = self.network(self.prepare(read_frame(paths[0])))
-            self.threshold = float(np.quantile(first, 1 - _VESSEL_SHARE))
+            first = self._probability(read_frame(paths[0]))
+            self.threshold = float(np.quantile(first[first > 0], 1 - _VESSEL_SHARE))
         threshold = self.threshold
 
         def segment(number: int, path: Path) -> None:
             frame = read_frame(path)
-            probability = self.network(self.prepare(frame))
-            inside = resize(frame.inside.view(np.uint8), probability.shape)
-            mask = frame.restore_mask(probability * inside, threshold)
+            mask = frame.restore_mask(self._probability(frame), threshold)
             (out_dir / f"{number}-{path.name}.png").write_bytes(encode_png(mask))
 
         with ThreadPoolExecutor(self.threads) as pool:
             list(pool.map(segment, range(len(paths)), paths))
+
+    def _probability(self, frame: Frame) -> np.ndarray:
+        probability = self.network(self.prepare(frame))
+        return probability * resize(frame.inside.view(np.uint8), probability.shape)
 
     def network_rate(self, path: Path, count: int) -> float:
         """Images a second through the network alone."""
