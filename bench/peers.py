@@ -50,7 +50,8 @@ class Peer:
         out_dir.mkdir(parents=True, exist_ok=True)
         if self.threshold is None:
             # Random weights must mark as many pixels as real ones, or writing would cost less.
-            first = self._probability(read_frame(paths[0]))
+            frame = read_frame(paths[0])
+            first = frame.restore(self._probability(frame))
             self.threshold = float(np.quantile(first[first > 0], 1 - _VESSEL_SHARE))
         threshold = self.threshold
 

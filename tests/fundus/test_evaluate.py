@@ -104,6 +104,12 @@ def test_plain_folder_of_masks_and_an_index_without_splits(study, tmp_path):
     assert evaluate(index, results=tmp_path / "truth").score("all")["dice"] == 1
 
 
+def test_results_under_other_folder_names_are_not_guessed_at(study, tmp_path):
+    shutil.copytree(tmp_path / "truth", tmp_path / "other/site")
+    with pytest.raises(UsageError, match="end of a photograph's path, and site/"):
+        evaluate(study[0], results=tmp_path / "other")
+
+
 def test_a_result_that_fits_two_photographs_is_refused(study):
     index, out, _ = study
     table(index, index.read_text(), "T,train,elsewhere/3.jpg,fov.png,truth/3.png,")

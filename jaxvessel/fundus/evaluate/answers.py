@@ -77,6 +77,12 @@ def from_folder(folder: str | os.PathLike[str], index: Sequence[Row]) -> Examine
     else:
         failures = {p.relative_to(masks).as_posix()[:-4]: "" for p in masks.rglob("*.png")}
     names = _match(index, set(failures), origins)
+    if not names:
+        example = f", and {next(iter(failures))} is not" if failures else ""
+        raise UsageError(
+            f"{out} has no result for any photograph of the index. "
+            f"A result's name must be the end of a photograph's path{example}"
+        )
     parts = ("vessels", *(part for part in ("av", "disc") if (out / part).is_dir()))
     ranks = (out / "probabilities").is_dir()
 
