@@ -48,25 +48,27 @@ def _unet(widths: list[int], down: list[int], up: list[int], **options: Any) -> 
 
 # ORVS is drawn less because its labels are thinner than those of the other sets.
 _VESSEL_SHARES = {
-    **{"DRIVE": 4.0, "STARE": 1.5, "CHASE_DB1": 1.5, "HRF": 2.0},
-    **{"TONGREN": 1.0, "ORVS": 0.5, "IOSTAR": 0.7, "DRISHTI": 0.7, "DRIONS": 0.5},
+    **{"DRIVE": 5.0, "STARE": 1.5, "CHASE_DB1": 1.5, "HRF": 2.0},
+    **{"TONGREN": 1.0, "ORVS": 0.3, "IOSTAR": 0.7, "DRISHTI": 0.7, "DRIONS": 0.5},
 }
 
 RECIPES = {
     "default": Recipe(
         "vessels",
-        _unet([16, 32, 64, 64], [2, 2, 2, 2], [2, 2, 2]),
+        _unet([16, 32, 64, 64], [2, 2, 2, 2], [2, 4, 2]),
         (512, 1024),
-        steps=30_000,
+        steps=40_000,
+        degradation=0.7,
         shares=_VESSEL_SHARES,
         no_retina_share=0.03,
         teacher="accurate",
     ),
     "accurate": Recipe(
         "vessels",
-        _unet([32, 64, 96, 128], [2, 2, 2, 2], [2, 2, 2], passes=2),
+        _unet([32, 64, 96, 128], [2, 2, 2, 2], [4, 4, 2], passes=2),
         (512, 1024),
-        steps=12_000,
+        steps=16_000,
+        degradation=0.7,
         shares=_VESSEL_SHARES,
         no_retina_share=0.03,
     ),
@@ -74,7 +76,7 @@ RECIPES = {
         "av",
         _unet([16, 32, 64, 96, 128], [2, 2, 2, 2, 4], [2, 2, 2, 2], classes=2, windows_px=[768]),
         (768, 768),
-        steps=8_000,
+        steps=9_000,
         batch_size=8,
         crop_px=416,
         zoom=(0.75, 1.3),
@@ -85,7 +87,7 @@ RECIPES = {
         "disc",
         _unet([16, 32, 48, 64, 64], [1, 2, 2, 2, 2], [1, 1, 1, 1], windows_px=[384]),
         (384, 384),
-        steps=4_000,
+        steps=3_000,
         batch_size=12,
         crop_px=288,
         zoom=(0.6, 1.4),

@@ -120,7 +120,7 @@ class Segmenter:
 
     def threads(self, cores: int) -> int:
         """How many photographs to have under way. An accelerator needs spares to fill batches."""
-        return cores if self.engine.backend.platform == "cpu" else cores + 16
+        return cores if self.engine.backend.platform == "cpu" else 2 * cores + 4
 
 
 def _check_retina(result: Segmentation) -> None:

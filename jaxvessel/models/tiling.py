@@ -18,7 +18,7 @@ class Tiling:
     windows_px: tuple[int, ...]
     halo_px: int
     trims: bool = False
-    batch_px: int = 2**22
+    batch_px: int = 4 * 560**2
 
 
 @dataclass(frozen=True)
