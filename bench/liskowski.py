@@ -32,23 +32,23 @@ CORNER_PX = 240  # of the samples; a multiple of the tile
 
 def random_model(name: str) -> Model:
     architecture = VARIANTS[name].architecture
-    weights = {k: v.astype(np.float16) for k, v in weights_of(new_network(architecture)).items()}
+    weights = weights_of(new_network(architecture))
     weights["output.kernel"] *= 20  # or every probability would be close to a half
-    weights |= {"mean": np.float32([215, 90, 65]), "spread": np.float32([25, 20, 15])}
-    return Model(architecture, weights)
+    weights |= {"mean": np.array([215, 90, 65]), "spread": np.array([25, 20, 15])}
+    return Model(architecture, {key: value.astype(np.float16) for key, value in weights.items()})
 
 
 def naive(model: Model, dtype: str, jit: bool) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     """The obvious loop: cut out a patch, label it, and add the labels to the picture."""
     network = load_network(model)
-    graph, parameters, fixed = nnx.split(network, nnx.Param, ...)
-    leaves, tree = jax.tree.flatten(parameters)
+    graph, state = nnx.split(network)
+    leaves, tree = jax.tree.flatten(state)
     weights = [jax.device_put(leaf.astype(dtype)) for leaf in leaves]
 
     def label(weights: list[jax.Array], patch: np.ndarray) -> jax.Array:
-        return jax.nn.sigmoid(nnx.merge(graph, tree.unflatten(weights), fixed)(patch, dtype))
+        return jax.nn.sigmoid(nnx.merge(graph, jax.tree.unflatten(tree, weights))(patch, dtype))
 
-    live = nnx.merge(graph, tree.unflatten(weights), fixed)
+    live = nnx.merge(graph, jax.tree.unflatten(tree, weights))
     run = partial(jax.jit(label), weights) if jit else lambda p: jax.nn.sigmoid(live(p, dtype))
 
     def segment(pixels: np.ndarray, inside: np.ndarray) -> np.ndarray:
@@ -84,7 +84,8 @@ def compare(name: str, args: argparse.Namespace) -> None:
     def measure(way: str, segment: Any, sample: np.ndarray, peak: bool = False) -> None:
         started = time.perf_counter()
         outputs[way] = segment(pixels, common)
-        first, times = time.perf_counter() - started, []
+        first = time.perf_counter() - started
+        times: list[float] = []
         while len(times) < 5 and sum(times) < (3 if on_cpu else 0.8):
             started = time.perf_counter()
             segment(pixels, sample)

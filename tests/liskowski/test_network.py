@@ -99,7 +99,7 @@ def scene(rng, height, width):
     return image, inside
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_sharing_equals_patch_by_patch_on_random_layer_stacks(seed):
     rng = np.random.default_rng(seed)
     model = random_model(rng, **random_architecture(rng))

@@ -41,6 +41,15 @@ def test_balanced_patches_lie_inside_and_carry_their_own_labels():
     assert labels[first, 2, 2].mean() == pytest.approx(0.5, abs=0.05)
 
 
+def test_mirrors_give_the_eight_orientations_in_both_classes():
+    variant = replace(VARIANTS["balanced-sp5"], augment="mirrors")
+    patches, labels = draw([numbered(0, (40, 40), [20, 21])], variant, 300)
+    assert np.array_equal(labels, np.isin(patches[:, 11:16, 11:16, 0], [20, 21]))
+    for vessel in (0, 1):
+        chosen = patches[labels[:, 2, 2] == vessel]
+        assert len(np.unique(chosen - chosen[:, 13:14, 13:14], axis=0)) == 8
+
+
 def test_the_papers_fixed_set_has_eleven_copies_of_each_sample():
     example = numbered(90, (60, 60), [20])
     patches, _ = draw([example], VARIANTS["augment"], 1000, per_image=3)

@@ -43,6 +43,7 @@ def test_networks_have_the_size_of_the_papers(name, count):
 def test_recipe_names():
     assert parse_recipe("liskowski") == (VARIANTS["portable"], "short")
     assert parse_recipe("liskowski-no-pool-sp5-paper") == (VARIANTS["no-pool-sp5"], "paper")
+    assert parse_recipe("liskowski-gcn-mirrored") == (VARIANTS["gcn"], "mirrored")
     with pytest.raises(UsageError, match="comes one of plain, gcn"):
         parse_recipe("liskowski-sp4")
 

@@ -76,13 +76,16 @@ def draw(
         position = pool.positions[jax.random.randint(own, (), low, high)]
         centre = jnp.stack(jnp.divmod(position, pool.planes.shape[2]))
         side, margin = variant.patch_px, (variant.patch_px - variant.output_px) // 2
-        if variant.augment:
+        if variant.augment and variant.augment != "mirrors":
             transform = {"paper": _as_in_the_paper, "cameras": _as_by_other_cameras}
             dice = jax.random.fold_in(own, copy + 1)
             patch = transform[variant.augment](pool.planes, image, centre, side, dice, copy)
         else:
             corner = (image, *(centre - side // 2), 0)
             patch = lax.dynamic_slice(pool.planes, corner, (1, side, side, 4))[0]
+        if variant.augment == "mirrors":  # the number's lowest bit is taken by the class
+            for bit, mirror in enumerate([jnp.flipud, jnp.fliplr, lambda p: p.swapaxes(0, 1)]):
+                patch = jnp.where((number >> (bit + 1)) % 2, mirror(patch), patch)
         patch = patch.astype(jnp.float32)
         return patch[..., :3], patch[margin : side - margin, margin : side - margin, 3]
 

@@ -69,6 +69,8 @@ def train_variant(
     plan = replace(plan, steps=steps, **changes)
     if min(steps, plan.batch_size, plan.learning_rate) <= 0:
         raise UsageError("steps, batch size and learning rate must be above zero")
+    if plan.mirrors and not variant.augment:
+        variant = replace(variant, augment="mirrors")
     runtime.prepare()
     diameter_px = _COMMON_PX if variant.local_contrast else _NATIVE_PX
     framings = [_examples(row, variant, diameter_px) for row in rows]

@@ -24,11 +24,13 @@ class Variant:
     Attributes:
         layers, hidden, patch_px, output_px, normalise: As for `PatchNetwork`.
         balanced: Half of the samples are centred on a vessel.
-        augment: "paper" for the paper's random transforms, "cameras" for those of `portable`.
+        augment: "paper" for the paper's random transforms, "cameras" for those of `portable`, or
+            "mirrors" for the eight orientations of a square.
         local_contrast: Normalise the whole photograph first, and bring it to one size.
         positions: Where samples may be centred: "eroded" (the whole patch is inside the field of
             view), "field" (its centre is) or "fine" (eroded, and touching no thick vessel).
-        steps, optimizer: Those of the short schedule; "adamw" or "muon".
+        steps, optimizer: The length of the short schedule, and the optimiser of all but the
+            paper's: "adamw" or "muon".
     """
 
     layers: tuple[dict[str, int], ...] = PLAIN
@@ -95,6 +97,7 @@ class Schedule:
         learning_rate: Its highest value.
         samples_per_image: Draw this many positions once and reuse them. None draws afresh.
         init: As for `PatchNetwork`.
+        mirrors: Show a variant that has no augmentation all eight mirrorings of its patches.
     """
 
     steps: int | None
@@ -102,23 +105,27 @@ class Schedule:
     learning_rate: float
     samples_per_image: int | None
     init: str
+    mirrors: bool = False
 
 
 SCHEDULES = {
     "short": Schedule(None, 512, 2e-3, None, "he"),
+    "mirrored": Schedule(5_000, 512, 2e-3, None, "he", mirrors=True),
     "paper": Schedule(30_000, 256, 1e-3, 20_000, "paper"),
 }
 
 
 def parse_recipe(recipe: str) -> tuple[Variant, str]:
-    """`liskowski[-VARIANT][-paper]` as a variant and the name of a schedule."""
-    name = recipe.removesuffix("-paper").removeprefix("liskowski").removeprefix("-") or "portable"
+    """`liskowski[-VARIANT][-SCHEDULE]` as a variant and the name of a schedule."""
+    schedule = next((name for name in SCHEDULES if recipe.endswith(f"-{name}")), "short")
+    name = recipe.removesuffix(f"-{schedule}").removeprefix("liskowski").removeprefix("-")
+    name = name or "portable"
     if name not in VARIANTS:
         raise UsageError(
             f"there is no recipe {recipe!r}; after 'liskowski-' comes one of "
-            f"{', '.join(VARIANTS)}, and then '-paper' for the paper's schedule"
+            f"{', '.join(VARIANTS)}, and then perhaps one of -{', -'.join(SCHEDULES)}"
         )
-    return VARIANTS[name], "paper" if recipe.endswith("-paper") else "short"
+    return VARIANTS[name], schedule
 
 
 def with_stride(model: Model, stride_px: int | None) -> Model:
