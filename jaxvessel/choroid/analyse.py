@@ -83,7 +83,7 @@ def _filter_scale(scan: Scan) -> tuple[float, float]:
     _, rows, columns = scan.pixels.shape
     if min(rows, columns) < _SMALLEST_PX:
         raise InputError(f"{scan.name}: {columns}x{rows} pixels is too small for a B-scan")
-    axial_um = scan.spacing_um[0] or min(4.0, 2800 / rows)
+    axial_um = scan.spacing_um[0] or min(max(4.0, 1400 / rows), 2800 / rows)
     lateral_um = scan.spacing_um[1] or 9000 / columns
     sizes_um = rows * axial_um, columns * lateral_um
     for size_um, (side, (low, high)) in zip(sizes_um, _SIZE_LIMITS_UM.items(), strict=True):

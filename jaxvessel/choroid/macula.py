@@ -21,22 +21,23 @@ def find_fovea(retina_um: np.ndarray, lateral_um: float) -> tuple[int, int] | No
 
     A pit lies under its rim on both sides, with no gap near it, which rules out the optic cup.
     """
-    reach = max(round(_RIM_UM / lateral_um), 1)
+    stride = max(round(50 / lateral_um), 1)
+    reach = stride * round(_RIM_UM / lateral_um / stride)
     size = 2 * round(150 / lateral_um) + 1
     # NaN spreads through the filters, so only whole neighbourhoods give a depth.
     smooth = cv2.GaussianBlur(retina_um.astype(np.float32), (size, 1), 60 / lateral_um)
     padded = np.pad(smooth, ((0, 0), (reach, reach)), constant_values=np.nan)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, reach + 1, axis=1)[
-        ..., :: max(reach // 16, 1)
-    ]
-    rims = windows.max(-1)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, reach + 1, axis=1)
+    rims = windows[..., ::stride].max(-1)
     depth = np.nan_to_num(np.minimum(rims[:, :-reach], rims[:, reach:]) - smooth)
     if depth.max() < _SHALLOWEST_PIT_UM:
         return None
-    # Of the pit's floor, the thinnest point.
-    thinnest = np.where(depth >= 0.8 * depth.max(), smooth, np.inf).argmin()
-    scan, column = np.unravel_index(thinnest, depth.shape)
-    return int(scan), int(column)
+    # The floor is nearly flat, so its middle is steadier than its lowest point.
+    floor = np.maximum(depth - 0.7 * depth.max(), 0)
+    pits = cv2.connectedComponents((floor > 0).view(np.uint8))[1]
+    floor *= pits == pits.flat[depth.argmax()]
+    scan, column = ((floor * place).sum() / floor.sum() for place in np.indices(floor.shape))
+    return round(scan), round(column)
 
 
 class Grid(NamedTuple):

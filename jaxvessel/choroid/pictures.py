@@ -6,7 +6,7 @@ import numpy as np
 from jaxvessel.choroid.analyse import Choroid
 from jaxvessel.choroid.macula import RINGS_UM, SIDES
 
-_INNER, _OUTER, _UNSEEN, _FOVEA = (86, 180, 233), (240, 228, 66), (213, 94, 0), (255, 255, 255)
+_INNER, _OUTER, _UNSEEN, _FOVEA = (0, 160, 255), (240, 228, 66), (255, 60, 0), (255, 255, 255)
 _MAP_PX, _BAR_PX = 600, 90
 _THICKEST_UM = 600  # One scale for every eye, so that maps can be compared
 
@@ -17,8 +17,9 @@ def overlay(choroid: Choroid, scan: int = 0) -> np.ndarray:
     inner, outer = choroid.boundaries.inner[scan], choroid.boundaries.outer[scan]
     seen = np.isfinite(outer)
     width = max(round(picture.shape[1] / 800), 1)
-    for curve, colour in (inner, _UNSEEN), (np.where(seen, inner, np.nan), _INNER), (outer, _OUTER):
-        x = np.flatnonzero(np.isfinite(curve))
+    lines = (inner, ~seen, _UNSEEN), (inner, seen, _INNER), (outer, seen, _OUTER)
+    for curve, where, colour in lines:
+        x = np.flatnonzero(np.isfinite(curve) & where)
         points = (16 * np.stack([x, curve[x]], 1)).round().astype(np.int32)
         runs = np.split(points, np.flatnonzero(np.diff(x) > 1) + 1) if len(x) else []
         cv2.polylines(picture, runs, False, colour, width, cv2.LINE_AA, shift=4)

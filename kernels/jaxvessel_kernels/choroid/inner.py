@@ -66,7 +66,11 @@ def rpe_likeness(scan: Array, inner: Array) -> Array:
 def retina_thickness_um(scan: Array, inner: Array) -> Array:
     """From the retina's surface to the inner boundary, (columns,). It locates the fovea."""
     rows = 200
-    slab = blur(halve(flatten(jnp.minimum(scan, 0.4), inner, -rows, rows)), COARSE, 8, 24)
+    slab = blur(halve(flatten(scan, inner, -rows, rows)), COARSE, 8, 24)
+    # Level out a noisy vitreous against padding, and the retina's layers against each other.
+    vitreous = jnp.maximum(slab[:40], 0)
+    haze = jnp.minimum(vitreous.sum() / ((vitreous > 0).sum() + 1), 0.25)
+    slab = jnp.clip(slab - haze, 0, 0.3)
     score = 5 * rise(slab) + band(slab, COARSE, 16, 160) - band(slab, COARSE, -160, -16)
     surface = refine_curve(best_path(score[:-12], 4, 0.005))
     return smooth_curve(rows - surface, jnp.ones(len(inner)), FINE, 48) * FINE.row_um
