@@ -25,7 +25,8 @@ from bench.harness import (
     time_ours,
 )
 from bench.peers import cuda_network_rate
-from jaxvessel.fundus.index import read_index
+from jaxvessel.fundus.index import Row, read_index
+from jaxvessel.io import read_mask
 from jaxvessel.metrics import confusion
 
 _COUNTS = {"DRIVE": 10_000, "HRF": 2_000}
@@ -35,18 +36,30 @@ def masks(model: str, platform: str) -> list[np.ndarray]:
     os.environ["JAX_PLATFORMS"] = platform
     from jaxvessel import segment_batch
 
-    rows = [r for r in read_index(index_path()) if r.split == "test" and r.dataset in SIZES]
-    return [result.mask for result in segment_batch([row.image for row in rows], model)]
+    return [result.mask for result in segment_batch([row.image for row in test_rows()], model)]
 
 
-def device_rate(model: str, calls: int = 100) -> tuple[str, float]:
-    """DRIVE-sized windows a second, with inputs and outputs left on the device."""
+def test_rows() -> list[Row]:
+    return [r for r in read_index(index_path()) if r.split == "test" and r.dataset in SIZES]
+
+
+def pooled_dice(found: list[np.ndarray], dataset: str) -> float:
+    counts = [
+        confusion(mask, read_mask(row.vessels), read_mask(row.fov))
+        for mask, row in zip(found, test_rows(), strict=True)
+        if row.dataset == dataset and row.vessels and row.fov
+    ]
+    return sum(counts[1:], counts[0]).dice
+
+
+def device_rate(model: str, calls: int = 50) -> tuple[str, float]:
+    """DRIVE-sized windows a second, in batches as large as the peer's, left on the device."""
     import jax
 
     from jaxvessel import load_model
     from jaxvessel.engine import Engine
 
-    engine, window = Engine(load_model(model)), (560, 560)
+    engine, window = Engine(load_model(model), batch_size=32), (560, 560)
     shape = (engine.batch_size(window), *window)
     pixels = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
     arguments = jax.device_put((engine.weights, pixels, np.ones(shape, bool)))
@@ -73,6 +86,10 @@ def main() -> None:
     print(
         f"Lowest Dice against the CPU's mask, of {len(ours)} photographs: {worst:.5f}\n", flush=True
     )
+
+    for dataset in SIZES:
+        change = pooled_dice(ours, dataset) - pooled_dice(reference, dataset)
+        print(f"Dice against {dataset}'s labels, less the CPU's: {change:+.5f}\n", flush=True)
 
     rows = []
     for dataset, count in _COUNTS.items():

@@ -71,6 +71,18 @@ def trace_field(pixels: np.ndarray, outline: Outline) -> np.ndarray:
     return cv2.medianBlur(cv2.subtract(zones, surround & 1), 3) > 0
 
 
+def is_disc(inside: np.ndarray) -> bool:
+    """Whether a field is a camera's round one, perhaps cut by the picture's edges."""
+    points = cv2.findNonZero(inside.view(np.uint8))
+    if points is None:
+        return False
+    (x, y), radius = cv2.minEnclosingCircle(cv2.convexHull(points))
+    left, top, width, height = cv2.boundingRect(points)
+    rows, columns = np.ogrid[top : top + height, left : left + width]
+    circle = np.count_nonzero(np.hypot(rows - y, columns - x) <= radius)
+    return bool(0.93 * circle < len(points) and circle < 0.95 * width * height)
+
+
 def _thumbnail(pixels: np.ndarray) -> np.ndarray:
     # Four samples a side tame noise at a cost that does not grow with the photograph.
     scale = min(1, _THUMBNAIL_PX / max(pixels.shape[:2]))

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxvessel.engine import Engine, runtime
 from jaxvessel.errors import InputError, UsageError
+from jaxvessel.fundus.field import is_disc
 from jaxvessel.fundus.frame import Frame, Picture, read_frame
 from jaxvessel.fundus.liskowski.inputs import contrast_image
 from jaxvessel.fundus.liskowski.variants import with_stride
@@ -22,9 +23,9 @@ from jaxvessel.models import Model, load_model
 
 ModelSource = str | os.PathLike[str] | Model
 
-# The share of the field that must be vessel for a picture to count as a retina. A lit disc on a
-# dark surround is evidence in itself, so the haziest photograph passes.
-_LEAST_VESSEL_IN_DISC, _LEAST_VESSEL_OTHERWISE = 0.0002, 0.01
+# The share of the field that must be vessel for a picture to count as a retina; training
+# photographs have over 0.04. A lit disc is evidence in itself, so a very hazy one still passes.
+_LEAST_VESSEL, _LEAST_VESSEL_IN_DISC = 0.02, 0.0002
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,9 +125,10 @@ class Segmenter:
 
 
 def _check_retina(result: Segmentation) -> None:
-    inside = result.frame.inside
-    rounded = np.count_nonzero(inside) < 0.95 * inside.size
-    if result.vessel_share < (_LEAST_VESSEL_IN_DISC if rounded else _LEAST_VESSEL_OTHERWISE):
+    share = result.vessel_share
+    if share < _LEAST_VESSEL and (
+        share < _LEAST_VESSEL_IN_DISC or not is_disc(result.frame.inside)
+    ):
         raise InputError(f"{result.frame.name}: no retina found: the picture shows no vessels")
 
 

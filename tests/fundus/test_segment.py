@@ -102,6 +102,11 @@ def test_a_picture_of_something_else_is_refused_by_its_position(name):
         segment_batch([PHOTO, NOT_RETINAS[name]])
 
 
+def test_a_retina_too_blurred_to_grade_still_gets_a_result():
+    (result,) = segment_batch([cv2.GaussianBlur(LARGE, (0, 0), 14.5)])
+    assert result.vessel_share < 0.02
+
+
 def test_bad_arguments_are_named(tmp_path):
     with pytest.raises(InputError, match=r"gone\.jpg"):
         segment_batch([tmp_path / "gone.jpg"])
