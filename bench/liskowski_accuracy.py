@@ -69,30 +69,30 @@ def run(name: str, args: argparse.Namespace) -> None:
     else:
         folds = [protocols.split_fold(rows, args.train_on, args.test_on or args.train_on)]
         stems = ["+".join(args.train_on)]
-    schedule = SCHEDULES[args.schedule]
+    schedule = args.schedule or VARIANTS[name].schedule
     changes = {
-        "steps": args.steps or schedule.steps or VARIANTS[name].steps,
-        "batch_size": args.batch_size or schedule.batch_size,
+        "steps": args.steps or SCHEDULES[schedule].steps or VARIANTS[name].steps,
+        "batch_size": args.batch_size or SCHEDULES[schedule].batch_size,
     }
 
     for stem, (fitted, held) in zip(stems, folds, strict=True):
-        stem = f"{name}.{args.schedule}-{changes['steps']}x{changes['batch_size']}.{stem}"
+        stem = f"{name}.{schedule}-{changes['steps']}x{changes['batch_size']}.{stem}"
         model_path = args.out / f"{stem}.safetensors"
         for dataset in dict.fromkeys(row.dataset for row in held):
             path, started = args.out / f"{stem}.{dataset}.json", time.monotonic()
-            if path.exists():
+            scored = [row for row in held if row.dataset == dataset]
+            subject = {"group": group_of(scored[0]), "images": [row.image.name for row in scored]}
+            if path.exists() and subject.items() <= json.loads(path.read_bytes()).items():
                 continue
             if not model_path.exists():
-                options = {"schedule": args.schedule, "progress": False, **changes}
+                options = {"schedule": schedule, "progress": False, **changes}
                 save_model(train_variant(fitted, VARIANTS[name], **options), model_path)
             model, trained = load_model(model_path), time.monotonic()
-            scored = [row for row in held if row.dataset == dataset]
             record = {
                 "variant": name,
                 "protocol": "leave-one-out" if args.leave_one_out else "+".join(args.train_on),
                 "tested_on": dataset,
-                "group": group_of(scored[0]),
-                "images": [row.image.name for row in scored],
+                **subject,
                 "threshold": model.threshold,
                 "scores": protocols.score(model, scored),
                 "wall_s": {"train": trained - started, "score": time.monotonic() - trained},
@@ -148,7 +148,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--test-on", nargs="+", metavar="DATASET", help="default: those trained on")
     add("--leave-one-out", metavar="DATASET", help="in place of --train-on and --test-on")
     add("--group-by", metavar="COLUMN|LIST.csv", help="also average those folds by group")
-    add("--schedule", choices=SCHEDULES, default="short")
+    add("--schedule", choices=SCHEDULES, help="default: each row's own")
     add("--steps", type=int, help="default: each row's own")
     add("--batch-size", type=int)
     args = parser.parse_args(argv)

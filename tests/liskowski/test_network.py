@@ -23,17 +23,17 @@ def random_model(rng, **architecture):
 
 
 def random_architecture(rng):
-    patch_px = side = int(rng.choice([7, 9, 13]))
+    patch_px = side = int(rng.choice([7, 9, 11]))
     layers = []
-    for _ in range(rng.integers(1, 5)):
-        if rng.random() < 0.35:
+    for _ in range(rng.integers(3, 6)):
+        if side > 3 and rng.random() < 0.3:
             size = min(side, int(rng.integers(2, 4)))
             layers.append({"pool": size})
             side //= size
         else:
-            pad = int(rng.integers(3))
+            pad = int(rng.choice([0, 1, 1, 2]))
             size = min(side + 2 * pad, int(rng.integers(1, 5)))
-            layers.append({"conv": size, "width": int(rng.choice([3, 8, 70])), "pad": pad})
+            layers.append({"conv": size, "width": int(rng.choice([6, 8, 12, 70])), "pad": pad})
             side += 2 * pad - size + 1
     output_px = int(rng.choice([1, 3, 5]))
     return {
@@ -103,14 +103,14 @@ def scene(rng, height, width):
 def test_sharing_equals_patch_by_patch_on_random_layer_stacks(seed):
     rng = np.random.default_rng(seed)
     model = random_model(rng, **random_architecture(rng))
-    image, inside = scene(rng, 19, 23)
+    image, inside = scene(rng, 14, 17)
     expected = label_image(model, image, inside)
     assert expected[inside].std() > 1e-3
 
     engine = Engine(model)
     assert load_network(model).shares
     np.testing.assert_allclose(engine.predict(image, inside)[..., 0], expected, atol=2e-5)
-    if seed % 2:  # the code that accelerators run
+    if seed % 2 == 0:  # the code that accelerators run
         engine = Engine(model, batch_size=2)
         engine._function = engine.function(Backend("gpu", "float32"))
         np.testing.assert_allclose(engine.predict(image, inside)[..., 0], expected, atol=2e-5)

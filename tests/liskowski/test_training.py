@@ -43,6 +43,7 @@ def test_networks_have_the_size_of_the_papers(name, count):
 def test_recipe_names():
     assert parse_recipe("liskowski") == (VARIANTS["portable"], "short")
     assert parse_recipe("liskowski-no-pool-sp5-paper") == (VARIANTS["no-pool-sp5"], "paper")
+    assert parse_recipe("liskowski-balanced-sp7") == (VARIANTS["balanced-sp7"], "mirrored")
     assert parse_recipe("liskowski-gcn-mirrored") == (VARIANTS["gcn"], "mirrored")
     with pytest.raises(UsageError, match="comes one of plain, gcn"):
         parse_recipe("liskowski-sp4")
@@ -100,6 +101,8 @@ def test_leave_one_out_fills_the_table_by_group(drawn_index, tmp_path, monkeypat
     monkeypatch.setitem(VARIANTS, "gcn", narrow("gcn", steps=200))
     monkeypatch.setitem(SCHEDULES, "short", replace(SCHEDULES["short"], batch_size=64))
     command = ["gcn", "--index", str(drawn_index), "-o", str(tmp_path), "--leave-one-out", "B"]
+    liskowski_accuracy.main(command)
+    assert "healthy" not in capsys.readouterr().out
     liskowski_accuracy.main([*command, "--group-by", "eye"])
     table = capsys.readouterr().out
     files = sorted(tmp_path.glob("*.json"))

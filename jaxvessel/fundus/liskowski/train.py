@@ -41,7 +41,7 @@ def train_variant(
     rows: Sequence[Row],
     variant: Variant,
     *,
-    schedule: str = "short",
+    schedule: str | None = None,
     seed: int = 0,
     checkpoint: Path | None = None,
     progress: bool = True,
@@ -54,12 +54,13 @@ def train_variant(
     Args:
         rows: The training photographs.
         variant: What to train.
-        schedule: A name in `SCHEDULES`.
+        schedule: A name in `SCHEDULES`. By default the variant's own.
         seed: Seeds the weights and the batches.
         checkpoint: A file to resume from, and to keep up to date.
         progress: Show a progress bar, if there is a terminal.
         **changes: `steps`, `batch_size` or `learning_rate`, in place of the schedule's.
     """
+    schedule = schedule or variant.schedule
     if schedule not in SCHEDULES:
         raise UsageError(f"there is no schedule {schedule!r}; choose from {', '.join(SCHEDULES)}")
     if unknown := set(changes) - {"steps", "batch_size", "learning_rate"}:

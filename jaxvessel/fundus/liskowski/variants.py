@@ -29,6 +29,7 @@ class Variant:
         local_contrast: Normalise the whole photograph first, and bring it to one size.
         positions: Where samples may be centred: "eroded" (the whole patch is inside the field of
             view), "field" (its centre is) or "fine" (eroded, and touching no thick vessel).
+        schedule: The one that is used unless another is named.
         steps, optimizer: The length of the short schedule, and the optimiser of all but the
             paper's: "adamw" or "muon".
     """
@@ -42,6 +43,7 @@ class Variant:
     augment: str | None = None
     local_contrast: bool = False
     positions: str = "eroded"
+    schedule: str = "short"
     steps: int = 5_000
     optimizer: str = "adamw"
 
@@ -66,9 +68,10 @@ def _variants() -> dict[str, Variant]:
         "balanced": Variant(balanced=True),
         "no-pool": Variant(NO_POOL, steps=3_500),
     }
-    for side, steps in (3, (9_000, 5_000)), (5, (9_000, 7_000)), (7, (4_000, 3_000)):
-        for base, count in zip(("balanced", "no-pool"), steps, strict=True):
-            named[f"{base}-sp{side}"] = replace(named[base], output_px=side, steps=count)
+    for side in (3, 5, 7):
+        for base in ("balanced", "no-pool"):
+            # With many labels to a patch, twenty photographs are soon learnt by heart.
+            named[f"{base}-sp{side}"] = replace(named[base], output_px=side, schedule="mirrored")
     for base in ("no-pool", "no-pool-sp5"):
         named[f"{base}-field"] = replace(named[base], positions="field")
     for base in ("balanced", "no-pool"):
@@ -79,6 +82,7 @@ def _variants() -> dict[str, Variant]:
         augment="cameras",
         local_contrast=True,
         positions="field",
+        schedule="short",
         steps=10_000,
         optimizer="muon",
     )
@@ -117,7 +121,7 @@ SCHEDULES = {
 
 def parse_recipe(recipe: str) -> tuple[Variant, str]:
     """`liskowski[-VARIANT][-SCHEDULE]` as a variant and the name of a schedule."""
-    schedule = next((name for name in SCHEDULES if recipe.endswith(f"-{name}")), "short")
+    schedule = next((name for name in SCHEDULES if recipe.endswith(f"-{name}")), None)
     name = recipe.removesuffix(f"-{schedule}").removeprefix("liskowski").removeprefix("-")
     name = name or "portable"
     if name not in VARIANTS:
@@ -125,7 +129,7 @@ def parse_recipe(recipe: str) -> tuple[Variant, str]:
             f"there is no recipe {recipe!r}; after 'liskowski-' comes one of "
             f"{', '.join(VARIANTS)}, and then perhaps one of -{', -'.join(SCHEDULES)}"
         )
-    return VARIANTS[name], schedule
+    return VARIANTS[name], schedule or VARIANTS[name].schedule
 
 
 def with_stride(model: Model, stride_px: int | None) -> Model:
