@@ -130,9 +130,7 @@ def runner_alone(home: Path, count: int) -> None:
     print(f"| {label}: driver's CPU time | {run['cpu_us']:.0f} µs an input |")
     print(f"| {label}: listing to tables | {run['seconds']:.0f} s, {run['peak_mb']:.0f} MB |")
     run = in_new_process("write", folder, home / "plain", workers=2)
-    print(
-        f"| One process, an empty file and 50 columns each | {run['cpu_us']:.0f} µs of CPU an input |"
-    )
+    print(f"| One process, a file and 50 columns each | {run['cpu_us']:.0f} µs of CPU an input |")
     run = in_new_process("write", folder, home / "plain", workers=2)
     assert run["done"] == 0
     print(f"| Resuming that finished run | {run['seconds']:.1f} s, {run['peak_mb']:.0f} MB |")

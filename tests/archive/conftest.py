@@ -35,6 +35,7 @@ def closed_env():
         }
         yield kept | {
             "HOME": home,
+            "TMPDIR": home,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": os.pathsep.join(filter(None, [str(SUPPORT), kept.get("PYTHONPATH")])),
             "REFUSED_LOG": f"{home}/refused",

@@ -3,7 +3,9 @@ import os
 import tarfile
 import zipfile
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import pytest
 from archive_toy import Toy, assert_complete, make_files, numbered, rows
 from hypothesis import given, settings
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from jaxvessel.archive import Column, Output, containers, inputs, read_results, run_archive
 from jaxvessel.archive.entry import safe_name
 from jaxvessel.errors import UsageError
+from jaxvessel.io import encode_png
 
 FILES = {"a.jpg": b"one", "a.TIF": b"two", "site 1/v1.2/眼底 é.jpg": b"three", ".x.png": b""}
 CLUTTER = {".DS_Store": b"x", "site 1/._a.jpg": b"x", "Thumbs.db": b"x", "__MACOSX/a.jpg": b"x"}
@@ -222,3 +225,11 @@ def test_companions_from_a_folder(tmp_path, out):
     make_files(folder / "fov", {"s/a.png": b"new"})
     assert run_archive(task, folder, out).done == 1
     assert rows(out)["s/a.jpg"]["fov_text"] == "new"
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/archives.md").read_text()
+    make_files(tmp_path, {"photographs/a.png": encode_png(np.eye(4, dtype=bool))})
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert capsys.readouterr().out.endswith("a.png 0.25\n")
