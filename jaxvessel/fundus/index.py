@@ -8,7 +8,11 @@ from jaxvessel.errors import InputError
 from jaxvessel.io.tables import cell, find_column, read_table
 
 _FILES = ("image", "fov", "vessels", "vessels2", "av", "disc")
-_SPLITS = {"training": "train", "testing": "test"}
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,12 @@ def read_index(path: str | os.PathLike[str]) -> list[Row]:
             for column in _FILES
             if (text := cell(cells, column))
         }
-        split = cell(cells, "split").lower() if has_splits else "train"
-        split = _SPLITS.get(split, split)
-        if "image" not in files or not split:
-            raise InputError(f"{where}: the {'image' if split else 'split'} cell is empty")
+        typed = cell(cells, "split") if has_splits else "train"
+        if "image" not in files:
+            raise InputError(f"{where}: the image cell is empty")
+        # A misspelt split would otherwise leave its row out of everything, unnoticed.
+        if not (split := _SPLITS.get(typed.lower())):
+            raise InputError(f"{where}: the split is {typed!r}, not train, validation or test")
         if splits.setdefault(files["image"], split) != split:
             raise InputError(f"{where}: {files['image'].name} is in two splits")
         rows.append(Row(cell(cells, "dataset") or "all", split, cells=cells, **files))

@@ -92,3 +92,7 @@ def test_an_index_as_a_spreadsheet_saves_it(tmp_path):
     (tmp_path / "i.csv").write_text("image,split\n1.jpg,train\n1.jpg,test\n")
     with pytest.raises(InputError, match=r"line 3: 1\.jpg is in two splits"):
         read_index(tmp_path / "i.csv")
+
+    (tmp_path / "i.csv").write_text("image,split\n1.jpg,trian\n")
+    with pytest.raises(InputError, match="line 2: the split is 'trian'"):
+        read_index(tmp_path / "i.csv")
