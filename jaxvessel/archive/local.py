@@ -1,6 +1,5 @@
 """Runs the inputs in this process."""
 
-import os
 import threading
 
 from jaxvessel.archive.entry import Entry
@@ -11,13 +10,6 @@ from jaxvessel.archive.storage import Folder
 from jaxvessel.archive.task import Task
 
 _GRACE_S = 2  # how long a stop waits for the inputs that are under way
-
-
-def available_cores() -> int:
-    """The cores that this process may use, which under Slurm are fewer than the machine's."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def run_here(

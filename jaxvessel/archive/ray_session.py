@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from jaxvessel.archive.local import available_cores
+from jaxvessel.archive.machine import available_cores
+from jaxvessel.archive.worker import REAL_HOME
 from jaxvessel.errors import UsageError
 
 # Without these Ray listens on every interface, looks up a route to a public DNS server and
@@ -24,7 +25,6 @@ LOOPBACK_SETTINGS = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     "RAY_AUTH_MODE": "token",
 }
-_REAL_HOME = "JAXVESSEL_REAL_HOME"
 _MAX_TEMP_PATH = 24  # Ray's sockets lie below it, and a socket's path is limited to 107 bytes
 
 
@@ -54,16 +54,6 @@ def ray_session(address: str) -> Iterator[None]:
         yield
 
 
-def prepare_worker(cores: int, accelerator: str) -> None:
-    """Give a Ray worker its share of the machine. Call it before JAX, Numba or OpenCV load."""
-    for name in ("PJRT_NPROC", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"):
-        os.environ[name] = str(cores)
-    if not accelerator:
-        os.environ["JAX_PLATFORMS"] = "cpu"  # Ray does not hide GPUs from those who take none
-    if home := os.environ.get(_REAL_HOME):
-        os.environ["HOME"] = home  # for the user's caches and cloud credentials
-
-
 def _start_private(stack: ExitStack) -> None:
     import ray
     from ray._private import ray_constants
@@ -82,7 +72,7 @@ def _start_private(stack: ExitStack) -> None:
     stack.enter_context(_environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}))
     forget_token()
     stack.callback(ray.shutdown)
-    inherited = {_REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    inherited = {REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
     with _environment({"HOME": home, "RAY_TMPDIR": home, **inherited}):
         ray.init(
             address="local",

@@ -10,10 +10,15 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from jaxvessel.archive import journal, local, output, storage
+from jaxvessel.archive import journal, local, machine, output, storage
+from jaxvessel.archive.driver import Driver
+from jaxvessel.archive.placement import Slot
 from jaxvessel.archive.plan import Plan, make_plan
+from jaxvessel.archive.process_crew import ProcessCrew
 from jaxvessel.archive.progress import Progress
+from jaxvessel.archive.ray_session import ray_session
 from jaxvessel.archive.results import write_tables
+from jaxvessel.archive.schedule import Schedule
 from jaxvessel.archive.sources import list_inputs
 from jaxvessel.archive.task import Task
 from jaxvessel.errors import UsageError
@@ -61,6 +66,7 @@ def run_archive(
     path_column: str | None = None,
     ray: str | None = None,
     workers: int | None = None,
+    processes: int | None = None,
     shard: tuple[int, int] | None = None,
     overwrite: bool = False,
     progress: bool = False,
@@ -74,6 +80,8 @@ def run_archive(
         path_column: The column of a list that holds the paths, if it has no usual name.
         ray: "local" for a private Ray instance, "auto" or an address for a cluster.
         workers: Cores to use or, on Ray, actors. By default, all that there is room for.
+        processes: Without Ray, how many processes share those cores. By default one, or several
+            for a large job on more than four cores.
         shard: (I, N) to do one of N parts. I may run from 0 to N - 1 or from 1 to N.
         overwrite: Delete the earlier results in `out` first.
         progress: Show a bar on a terminal, and log a line now and then elsewhere.
@@ -85,6 +93,8 @@ def run_archive(
     began = time.monotonic()
     given = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     _check_options(given, out, workers, shard, overwrite)
+    if processes is not None and (processes < 1 or ray):
+        raise UsageError("--processes must be at least 1, and does not go with --ray")
     out = storage.locate(out)
     include, exclude = ([g] if isinstance(g, str) else g for g in (include, exclude))
     with _stop_on_signals():
@@ -114,7 +124,7 @@ def run_archive(
 
             try:
                 writer.append(b"".join(plan.corrections))
-                _dispatch(task, folder, plan, tally, ray, workers)
+                _dispatch(task, folder, plan, tally, ray, workers, processes)
             except BaseException:
                 with suppress(OSError, UsageError):  # the first cause is the one to report
                     save()
@@ -135,19 +145,26 @@ def _dispatch(
     tally: Progress,
     ray: str | None,
     workers: int | None,
+    processes: int | None,
 ) -> None:
     if not (plan.pending or plan.suspects):
         return
+    everything = Schedule(plan.pending, plan.suspects)
     if ray:
-        from jaxvessel.archive.ray_driver import run_on_ray
+        with ray_session(ray):
+            from jaxvessel.archive.ray_crew import RayCrew
 
-        run_on_ray(task, folder, plan, tally, ray, workers)
+            Driver(RayCrew(task, workers), folder, everything, tally).run()
         return
-    cores = workers or local.available_cores()
+    cores = workers or machine.available_cores()
+    if slots := machine.process_slots(task, cores, everything.left, processes):
+        log.info("Starting %d worker processes.", len(slots))
+        Driver(ProcessCrew(task, slots), folder, everything, tally).run()
+        return
     if plan.suspects:
-        from jaxvessel.archive.quarantine import run_apart
-
-        run_apart(task, folder, plan.suspects, cores, tally)
+        log.info("Trying %d inputs apart, as an earlier run died on them.", len(plan.suspects))
+        crew = ProcessCrew(task, [Slot("", cores, "any")])
+        Driver(crew, folder, Schedule([], plan.suspects), tally).run()
     if plan.pending:
         local.run_here(task, folder, plan.pending, cores, tally)
 

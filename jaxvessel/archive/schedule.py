@@ -4,13 +4,15 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from jaxvessel.archive import journal
 from jaxvessel.archive.entry import Entry
 from jaxvessel.archive.journal import Outcome
-from jaxvessel.archive.quarantine import DEATHS_ALONE, deadly_outcome
 
 _AHEAD_S = 0.5  # a worker holds this much work beyond what it is doing
 _MAX_AHEAD = 1024
 _LATE_AFTER_S = 5
+_DEATHS_ALONE = 2  # the first may be chance, such as a node being taken away
+_DEADLY = f"killed its worker {_DEATHS_ALONE} times when run alone (a crash, or out of memory)"
 
 
 @dataclass(eq=False)
@@ -89,10 +91,10 @@ class Schedule:
             ):
                 continue
             self._deaths[name] += hand.alone
-            if self._deaths[name] < DEATHS_ALONE:
+            if self._deaths[name] < _DEATHS_ALONE:
                 self._suspects.append(entry)
             else:
-                given_up.append(deadly_outcome(entry))
+                given_up.append(journal.outcome(entry, reason=_DEADLY, deadly=True))
         self.left -= len(given_up)
         return given_up
 

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from jaxvessel.archive.local import available_cores
+from jaxvessel.archive.machine import available_cores
 from jaxvessel.archive.placement import Slot, free_slots, live_nodes
-from jaxvessel.archive.ray_session import prepare_worker, ray_session
+from jaxvessel.archive.ray_session import ray_session
+from jaxvessel.archive.worker import prepare_worker
 from jaxvessel.errors import UsageError
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
@@ -86,5 +87,5 @@ def _call(pickled: bytes, slot: Slot, item: Any) -> Any:
 
 @lru_cache(maxsize=1)
 def _load(pickled: bytes, slot: Slot) -> Callable[[Any], Any]:
-    prepare_worker(max(1, slot.cores), slot.accelerator)
+    prepare_worker(slot)
     return pickle.loads(pickled)

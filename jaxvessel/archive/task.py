@@ -33,7 +33,7 @@ class Output(NamedTuple):
 class Task(ABC):
     """Turns one input into some files and one table row.
 
-    A task is pickled to reach Ray workers, so keep it small (a frozen dataclass suits). Only
+    A task is pickled to reach other processes, so keep it small (a frozen dataclass suits). Only
     `start`, `threads` and the function that `start` returns may start a JAX back end.
     """
 
@@ -62,8 +62,15 @@ class Task(ABC):
         """How many inputs a worker with so many cores does at once. Asked after `start`."""
         return cores
 
+    def cores_per_process(self) -> int | None:
+        """How many cores one process can keep busy before the interpreter lock holds it back.
+
+        A large job is then split among worker processes of that size. None keeps it in one.
+        """
+        return None
+
     def uses_accelerator(self) -> bool:
-        """Whether a Ray worker should be given a GPU or a TPU chip where there is one."""
+        """Whether a worker should be given a GPU or a TPU chip where there is one."""
         return True
 
     def run_files(self) -> Mapping[str, bytes]:

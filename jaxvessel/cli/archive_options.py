@@ -51,6 +51,12 @@ def add_archive_options(parser: argparse.ArgumentParser) -> None:
         help="cores to use or, with --ray, actors (default: all that there is room for)",
     )
     group.add_argument(
+        "--processes",
+        type=int,
+        metavar="N",
+        help="without --ray, how many processes share the cores (default: to suit the job)",
+    )
+    group.add_argument(
         "--shard",
         type=_shard,
         metavar="I/N",
@@ -64,7 +70,8 @@ def add_archive_options(parser: argparse.ArgumentParser) -> None:
 
 def archive_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `run_archive` that the options stand for."""
-    names = ("include", "exclude", "path_column", "ray", "workers", "shard", "overwrite")
+    choosing = ("include", "exclude", "path_column")
+    names = (*choosing, "ray", "workers", "processes", "shard", "overwrite")
     return {name: getattr(args, name) for name in names} | {"progress": not args.quiet}
 
 

@@ -38,6 +38,11 @@ def test_ray_gives_the_same_masks_as_one_process(photographs, out, run, in_one_p
     assert outputs(out) == in_one_process
 
 
+def test_several_processes_give_the_same_masks_as_one(photographs, out, in_one_process):
+    assert main(["segment", str(photographs), "-o", str(out), "--processes", "2"]) == 0
+    assert outputs(out) == in_one_process
+
+
 def test_the_slurm_script_does_one_shard(photographs, out, run, closed_env, in_one_process):
     for task in "01":
         closed_env |= {"SLURM_ARRAY_TASK_ID": task, "SLURM_ARRAY_TASK_COUNT": "2"}

@@ -7,7 +7,16 @@ import sys
 
 import psutil
 import pytest
-from archive_toy import assert_complete, calls, command, make_files, numbered, rows, wait_for
+from archive_toy import (
+    assert_complete,
+    calls,
+    command,
+    is_running,
+    make_files,
+    numbered,
+    rows,
+    wait_for,
+)
 
 from jaxvessel.archive import read_results
 
@@ -29,13 +38,6 @@ def test_workers_and_nodes_may_die_hang_and_join(tmp_path, run):
 def is_loopback(address):
     ip = ipaddress.ip_address(address.ip)
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
-
-
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_private_ray_keeps_to_loopback_and_survives_its_driver_being_killed(

@@ -9,6 +9,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from jaxvessel.archive import Column, Output, Task, run_archive
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
 from jaxvessel.errors import InputError, UsageError
@@ -73,6 +75,13 @@ def wait_for(condition, seconds=240):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def make_files(folder, files):

@@ -1,5 +1,6 @@
-"""A worker as a Ray actor."""
+"""A worker in a process of its own: a Ray actor, or a child of the driver."""
 
+import os
 import pickle
 import socket
 import time
@@ -11,18 +12,30 @@ from jaxvessel.archive.entry import Entry
 from jaxvessel.archive.journal import Outcome
 from jaxvessel.archive.placement import Slot
 from jaxvessel.archive.pool import Pool
-from jaxvessel.archive.ray_session import prepare_worker
 from jaxvessel.errors import UsageError
 
+REAL_HOME = "JAXVESSEL_REAL_HOME"  # set where a private Ray is given another
 _ANSWER_WITHIN_S = 0.5
 
 
-class Actor:
-    """Errors are returned as text, not raised, so that a Ray error always means a death."""
+def prepare_worker(slot: Slot) -> None:
+    """Give this process its share of the machine. Call it before JAX, Numba or OpenCV load."""
+    for name in ("PJRT_NPROC", "NUMBA_NUM_THREADS", "OPENCV_FOR_THREADS_NUM", "OMP_NUM_THREADS"):
+        os.environ[name] = str(max(1, slot.cores))
+    if not slot.accelerator:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # Ray does not hide GPUs from those who take none
+    elif slot.share < 1:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or the first would take 75%
+    if home := os.environ.get(REAL_HOME):
+        os.environ["HOME"] = home  # for the user's caches and cloud credentials
+
+
+class Worker:
+    """Errors are returned as text, not raised, so that a failed call always means a death."""
 
     def start(self, pickled_task: bytes, folder: storage.Folder, slot: Slot) -> tuple[int, str]:
         """Load the model. Returns how many inputs it does at once, or why it cannot."""
-        prepare_worker(max(1, slot.cores), slot.accelerator)
+        prepare_worker(slot)
         self._outcomes: SimpleQueue[Outcome] = SimpleQueue()
         try:
             # Otherwise results would go to this node's own disk, and be lost with it.
