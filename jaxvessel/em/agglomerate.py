@@ -14,7 +14,7 @@ MITO_MEAN = 0.35  # a fragment with this mean probability is a mitochondrion
 LEAST_OVERLAP = 0.2  # a mitochondrion joins a cell that has more than this share of its border
 
 _NO_FOREST = Forest(
-    np.zeros(0, np.uint32), np.zeros((0, 3), np.uint32), *np.zeros((2, 0), np.float32), depth=0
+    np.zeros(0, np.uint32), np.zeros((0, 3), np.uint32), np.zeros(0, "f4"), np.zeros(0, "f4"), 0
 )
 
 
@@ -102,7 +102,7 @@ def edge_confidences(graph: Graph, policy: Policy) -> np.ndarray:
         return graph.edges[:, em_graph.SUMS] / (255 * graph.edges[:, em_graph.SIZE])
     scratch = np.zeros(len(policy.forest.roots), np.uint32)
     features = em_score.edge_features(graph.nodes, graph.pairs, graph.edges)
-    return np.array([em_score.vote(policy.forest, row, scratch) for row in features])
+    return np.array([em_score.confidence(policy.forest, row, scratch) for row in features])
 
 
 def active_examples(

@@ -4,8 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from jaxvessel.errors import UsageError
+
 Box = tuple[slice, ...]
 WHOLE_VOXELS = 2**24  # by default, a region up to this size is one block
+MOST_BLOCKS = 2**22
 DEFAULT_BLOCK = {2: (1, 2048, 2048), 3: (192, 192, 192)}
 
 
@@ -29,6 +32,8 @@ def tile(region: Box, block: Sequence[int] | None = None) -> list[Box]:
     shape = sides(region)
     if block is None:
         block = shape if math.prod(shape) <= WHOLE_VOXELS else DEFAULT_BLOCK[2 + (shape[0] > 1)]
+    if math.prod(math.ceil(n / step) for n, step in zip(shape, block, strict=True)) > MOST_BLOCKS:
+        raise UsageError(f"{shape} makes over {MOST_BLOCKS:,} blocks of {block}; use larger ones")
     spans = (
         [slice(at, min(at + step, axis.stop)) for at in range(axis.start, axis.stop, step)]
         for axis, step in zip(region, block, strict=True)

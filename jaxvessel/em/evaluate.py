@@ -41,7 +41,8 @@ def evaluate_model(
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)
     policy = model.policy
-    cases, borders = [], []
+    cases: list[LabelledGraph] = []
+    borders = []
     for volume in given:
         volume = prepare(volume, model, work)
         found = labelled_graphs(volume, regions(volume.shape, model.axes), policy.channels, work)

@@ -140,7 +140,7 @@ def _fit_forest(examples: list[tuple[np.ndarray, np.ndarray]], count: int, seed:
         criterion="entropy",
         max_depth=16,
         min_samples_leaf=3,
-        max_features=0.3,
+        max_features=0.7,
         random_state=seed,
         n_jobs=-1,
     )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxvessel.em.agglomerate import Policy
+from jaxvessel.em.blocks import middle_section
 from jaxvessel.em.volume import Volume
 from jaxvessel.errors import UsageError
 from jaxvessel.models import Model, load_model, save_model
@@ -53,6 +54,14 @@ class EmModel:
         )
         if "raw" in self.needs and raw_type(volume) != self.raw_type:
             raise volume.error(f"raw is {raw_type(volume)}, but the model knows {self.raw_type}")
+        if "raw" in self.needs and self.raw_type != "uint8":
+            low, high = self.raw_range
+            sample = volume.read_stored("raw", middle_section(volume.shape))
+            sample = sample[sample != 0]  # registered stacks are padded with zeros
+            if np.count_nonzero((sample < low) | (sample > high)) > sample.size / 2:
+                raise volume.error(
+                    f"raw lies mostly outside the model's range, {low:g} to {high:g}"
+                )
         return replace(volume, raw_range=self.raw_range)
 
     def with_policy(self, **changes: Any) -> "EmModel":

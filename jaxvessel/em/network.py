@@ -64,7 +64,7 @@ def boundary_targets(neurons: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     for_minimum = np.where(labelled, labels, np.iinfo(np.int32).max)
 
     def near_two(radius: int) -> np.ndarray:
-        size = [2 * radius + 1 if length > 1 else 1 for length in labels.shape]
+        size = [2 * radius + 1 if length > 1 else 1 for length in neurons.shape]
         return ndimage.maximum_filter(labels, size) > ndimage.minimum_filter(for_minimum, size)
 
     boundary = np.where(labelled, near_two(1), near_two(GAP_PX))
@@ -173,7 +173,7 @@ def draw_crop(data: Any, key: jax.Array, *, side: int, isotropic: bool) -> tuple
     corner, fraction = jnp.floor(points).astype(jnp.int32), points % 1
     values = jnp.zeros((points.shape[1], 5))
     for steps in itertools.product((0, 1), repeat=axes):
-        index, share = 0, 1.0
+        index, share = jnp.int32(0), jnp.float32(1)
         for axis, step in enumerate(steps):
             index = index * shape[axis] + jnp.clip(corner[axis] + step, 0, shape[axis] - 1)
             share = share * (fraction[axis] if step else 1 - fraction[axis])

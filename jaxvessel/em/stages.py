@@ -80,6 +80,7 @@ def add_probabilities(
     return volume.having(**arrays)
 
 
+@lru_cache(maxsize=1)
 def _tiling(network: Model) -> Any:
     from jaxvessel.models.networks import load_network
 

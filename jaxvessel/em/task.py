@@ -1,5 +1,6 @@
 """Neuron segmentation as a task of the archive runner."""
 
+import atexit
 import math
 import os
 import tempfile
@@ -89,6 +90,8 @@ class NeuronTask(Task):
 
     def _process(self, workers: int | None, item: Input) -> Output:
         result_path = Path(self.scratch or tempfile.gettempdir(), f"jaxvessel-{uuid.uuid4()}.h5")
+        discard = partial(result_path.unlink, missing_ok=True)
+        atexit.register(discard)  # after Ctrl-C, the process ends without waiting for this thread
         try:
             with ExitStack() as stack:
                 sources = dict(self.sources)
@@ -100,8 +103,10 @@ class NeuronTask(Task):
                 volume = stack.enter_context(open_volume(path, sources, name=item.name))
                 result = self._write(volume, result_path, workers, stack)
         except BaseException:
-            result_path.unlink(missing_ok=True)
+            discard()
             raise
+        finally:
+            atexit.unregister(discard)
         row = {
             "voxels": math.prod(volume.shape),
             "fragment_count": result.fragment_count,

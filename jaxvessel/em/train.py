@@ -68,6 +68,11 @@ def train_model(
     inclusions = axes == 3 if inclusions is None else inclusions
     policy = Policy(0.5 if threshold is None else threshold, order or "delayed", False, inclusions)
     learns_pixels = not network_from and bool(for_pixels or not any("boundary" in v for v in given))
+    if any(recipe.values()) and not learns_pixels:
+        raise UsageError(
+            "options for training a network were given, but none is trained beside --network or "
+            "a given boundary; pass --boundary none to train one"
+        )
 
     model = EmModel(policy, axes)
     if network_from:
@@ -144,7 +149,7 @@ def train_policy(
         for v in volumes
     ]
     policy = candidates[0]
-    about: dict[str, Any] = {"volumes": [Path(v.name).name for v in volumes]}
+    about: dict[str, Any] = {"volumes": sorted({Path(v.name).name for v in volumes})}
     if choose:
         parts = [(v, folds(v.shape, axes, POLICY_FOLDS)) for v in volumes]
         by_fold = [

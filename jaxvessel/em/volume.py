@@ -162,7 +162,7 @@ def open_volume(
         raise UsageError(f"{', '.join(sorted(unknown))}: not one of {', '.join(ROLES)}")
     with ExitStack() as stack:
         root = _open(path, name, stack)
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for role in ROLES:
             source = sources.get(role)
             if source is None:
@@ -226,29 +226,11 @@ def _open(path: Path, name: str, stack: ExitStack) -> Any:
             return stack.enter_context(library.File(path, "r"))
         if suffix in ZARR:
             return library.open(path, mode="r")
-        import tifffile
+        from jaxvessel.em.tiff import stack_store
 
-        tiff = stack.enter_context(tifffile.TiffFile(path))
-        return library.open(stack.enter_context(_stack_of(tiff).aszarr(level=0)), mode="r")
+        return library.open(stack.enter_context(stack_store(path)), mode="r")
     except Exception as error:  # each format has errors of its own
         raise InputError(f"{name}: cannot be opened: {error}") from error
-
-
-def _stack_of(tiff: Any) -> Any:
-    """A TIFF's pages as one series, also where they were appended one at a time."""
-    import tifffile
-
-    series = tiff.series[0]
-    if series.axes.endswith("S") or "C" in series.axes:
-        raise ValueError(f"it has colour channels (axes {series.axes}); expected grey sections")
-    if len(tiff.series) == 1:
-        return series
-    if any(
-        other.shape != series.shape[-2:] or other.dtype != series.dtype for other in tiff.series
-    ):
-        raise ValueError(f"it holds {len(tiff.series)} unlike images; expected one stack")
-    pages = [other.keyframe for other in tiff.series]
-    return tifffile.TiffPageSeries(pages, (len(pages), *series.shape), series.dtype, "ZYX")
 
 
 def _pick(root: Any, key: str, name: str, or_itself: bool = False) -> Any:

@@ -13,7 +13,14 @@ import numpy as np
 from numba import njit
 
 from jaxvessel_kernels.em_graph import SIZE, SUMS
-from jaxvessel_kernels.em_score import Forest, describe, feature_count, node_state, summarise, vote
+from jaxvessel_kernels.em_score import (
+    Forest,
+    confidence,
+    describe,
+    feature_count,
+    node_state,
+    summarise,
+)
 
 MEAN, FOREST, OVERLAP = 0, 1, 2  # how an edge is scored
 TOLERANCE = 1e-5  # a delayed edge whose score rose by less than this still merges
@@ -70,7 +77,7 @@ def _score(state: _State, edge: int, scorer: int, forest: Forest) -> float:
     if scorer == MEAN:
         return state.edges[edge, SUMS] / (255 * state.edges[edge, SIZE])
     describe(a, b, state.edges[edge], state.nodes, state.summaries, state.surfaces, state.features)
-    return vote(forest, state.features, state.scratch)
+    return confidence(forest, state.features, state.scratch)
 
 
 @njit(nogil=True, cache=True)

@@ -11,6 +11,8 @@ QUANTILES = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9)
 SUMMARY = 2 + len(QUANTILES)  # mean, deviation, quantiles
 SHAPE_FEATURES = 10
 CHANNEL_FEATURES = 3 * SUMMARY + 5
+# A forest gives every clear case the same vote. A share of the mean boundary ranks those too.
+MEAN_SHARE = 0.25
 
 
 class Forest(NamedTuple):
@@ -103,6 +105,12 @@ def vote(forest: Forest, features: np.ndarray, at: np.ndarray) -> float:
     for tree in range(len(roots)):
         total += values[at[tree]]
     return total / len(roots)
+
+
+@njit(nogil=True, cache=True, inline="always")
+def confidence(forest: Forest, features: np.ndarray, at: np.ndarray) -> float:
+    """An edge's score, from 0 to 1."""
+    return (1 - MEAN_SHARE) * vote(forest, features, at) + MEAN_SHARE * features[SHAPE_FEATURES]
 
 
 @njit(nogil=True, cache=True)

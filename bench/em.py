@@ -1,0 +1,66 @@
+"""Accuracy of EM segmentation on the test splits, with default settings.
+
+python -m bench.em [--seed N] [--sstem-network FILE] [--only NAME]
+"""
+
+import argparse
+from typing import Any
+
+from bench.em_data import AXES, load, print_table, without
+from jaxvessel.em import EmModel, evaluate_model, load_em_model, train_model
+from jaxvessel.em.agglomerate import Policy
+from jaxvessel.em.segment import prepare
+from jaxvessel.em.stages import Work
+from jaxvessel.em.volume import Volume
+from jaxvessel.models import load_model
+
+
+def row(name: str, inputs: str, volume: Any, model: Any) -> list[str]:
+    curve = evaluate_model([volume], model)
+    policy = model.policy
+    scores, best = curve[policy.threshold], min(curve, key=lambda threshold: curve[threshold].vi)
+    return [
+        name,
+        inputs,
+        f"{policy.mode}, {policy.threshold:g}",
+        f"**{scores.vi:.3f}**",
+        f"{scores.vi_merge:.3f} + {scores.vi_split:.3f}",
+        f"{scores.adapted_rand:.3f}",
+        f"{curve[best].vi:.3f} ({best:g})",
+    ]
+
+
+def rows_from_raw(name: str, model: Any) -> list[list[str]]:
+    """With the given fragments and with none. The network runs once for both."""
+    volume = prepare(Volume(without(load(name, "test"), "boundary", "mito")), model, Work())
+    model = model.without_network()
+    return [
+        row(name, "raw, fragments", volume, model),
+        row(name, "raw alone", volume.having(fragments=None), model),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=AXES, help="one data set")
+    parser.add_argument("--sstem-network", help="from bench.em_weights: do sstem_vnc from raw data")
+    args = parser.parse_args()
+    rows = []
+    for name in [args.only] if args.only else AXES:
+        if name == "fibsem_medulla":
+            rows += rows_from_raw(name, load_em_model("fibsem"))
+        elif name == "sstem_vnc" and args.sstem_network:
+            pixels = EmModel(Policy(), 2, load_model(args.sstem_network))
+            train = without(load(name, "train"), "boundary", "mito", "fragments")
+            model = train_model([train], axes=2, seed=args.seed, network_from=pixels)
+            rows += rows_from_raw(name, model)
+        else:
+            model = train_model([load(name, "train")], axes=AXES[name], seed=args.seed)
+            rows.append(row(name, "probabilities, fragments", load(name, "test"), model))
+    header = ["Data", "Given", "Chosen on train", "VI", "Merge + split", "Adapted Rand"]
+    print_table([*header, "VI at best threshold"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from jaxvessel import InputError, UsageError
+from jaxvessel.em import (
+    Volume,
+    learn,
+    load_em_model,
+    open_volume,
+    segment_volume,
+    train_model,
+)
+from jaxvessel.em.blocks import folds
+from jaxvessel.models import Model, save_model
+
+SHAPE = (16, 30, 36)
+
+
+def test_a_model_file_brings_back_the_same_model(tissue, model, tmp_path):
+    model.save(tmp_path / "model")
+    loaded, volume = load_em_model(tmp_path / "model"), tissue(SHAPE)
+    assert loaded.to_file().checksum == model.to_file().checksum
+    assert (loaded.policy.threshold, loaded.policy.mode) == (
+        model.policy.threshold,
+        model.policy.mode,
+    )
+    expected = segment_volume(volume, model).segments
+    np.testing.assert_array_equal(segment_volume(volume, loaded).segments, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("forest.splits", lambda splits: splits + np.array([99, 0, 0], np.uint32)),
+        ("forest.splits", lambda splits: splits + np.array([0, 0, 1], np.uint32)),
+        ("forest.roots", lambda roots: roots[:0]),
+        ("forest.values", lambda values: values[1:]),
+        ("forest.values", lambda values: values * np.nan),
+    ],
+)
+def test_a_damaged_forest_is_refused(model, tmp_path, name, damage):
+    file = model.to_file()
+    weights = file.weights | {name: damage(file.weights[name])}
+    save_model(replace(file, weights=weights), tmp_path / "model")
+    with pytest.raises(UsageError, match="cannot be used as an EM model"):
+        load_em_model(tmp_path / "model")
+
+
+def test_another_kind_of_model_is_refused(tmp_path):
+    save_model(Model({"name": "unet"}, {}), tmp_path / "model")
+    with pytest.raises(UsageError, match="not an EM model"):
+        load_em_model(tmp_path / "model")
+
+
+def test_the_seed_settles_the_forest(tissue):
+    models = [train_model([tissue(SHAPE)], epochs=2, threshold=0.5, seed=s) for s in (0, 0, 1)]
+    first, again, other = (model.to_file().weights["forest.cuts"].tobytes() for model in models)
+    assert first == again != other
+
+
+def test_the_threshold_follows_the_data(tissue):
+    volume = tissue(SHAPE)
+    faint, strong = (volume | {"boundary": volume["boundary"] / 765 + lift} for lift in (0, 0.6))
+    low, high = (train_model([v], epochs=0).policy.threshold for v in (faint, strong))
+    assert 0.05 < low < 0.3
+    assert 0.65 < high < 0.9
+
+
+def test_the_threshold_is_chosen_on_parts_that_the_forest_did_not_see(tissue, monkeypatch):
+    seen, fit_policy, score = {}, learn.fit_policy, learn.LabelledGraph.score
+    scored = []
+
+    def watched_fit(cases, *args, **options):
+        policy = fit_policy(cases, *args, **options)
+        seen[id(policy.forest)] = [case.region for case in cases]
+        return policy
+
+    def watched_score(case, policy):
+        scored.append(case.region in seen[id(policy.forest)])
+        return score(case, policy)
+
+    monkeypatch.setattr(learn, "fit_policy", watched_fit)
+    monkeypatch.setattr(learn.LabelledGraph, "score", watched_score)
+    train_model([tissue(SHAPE)], epochs=1, order="delayed")
+    assert scored == [False] * 3 * len(learn.THRESHOLDS)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((5, 9, 7), 3), ((7, 4, 4), 2), ((2, 9, 11), 2)])
+def test_folds_cover_each_voxel_once(shape, axes):
+    counts = np.zeros((3, *shape), int)
+    for fold, boxes in enumerate(folds(shape, axes, 3)):
+        for box in boxes:
+            counts[fold][box] += 1
+    assert (counts.sum(axis=0) == 1).all()
+    assert counts.any(axis=(1, 2, 3)).all()
+
+
+def test_a_context_model_needs_its_mitochondria_and_its_mode(tissue):
+    volume = tissue(SHAPE)
+    mito = np.zeros(SHAPE)
+    model = train_model([volume | {"mito": mito}], context=True, epochs=1, threshold=0.5)
+    with pytest.raises(InputError, match="needs mito"):
+        segment_volume(volume, model)
+    with pytest.raises(UsageError, match="train again"):
+        model.with_policy(context=False)
+    with pytest.raises(UsageError, match="context needs"):
+        train_model([volume], context=True)
+
+
+def test_twelve_bit_raw_data_is_scaled_by_its_own_range(tissue):
+    volume = tissue(SHAPE)
+    volume["raw"] = volume["raw"].astype(np.uint16) * 16
+    model = train_model([volume], epochs=1, threshold=0.5)
+    levels = model.accept(Volume(volume)).read("raw")
+    assert (levels.min(), levels.max()) == (0, 255)
+    assert len(np.unique(levels)) > 100
+    with pytest.raises(InputError, match="outside the model's range"):
+        segment_volume(volume | {"raw": volume["raw"] * 16}, model)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda volume: volume.pop("neurons"), "needs neurons"),
+        (lambda volume: volume["neurons"].fill(0), "neurons holds only the label 0"),
+        (lambda volume: volume["fragments"].fill(3), "fragments holds only the label 3"),
+        (lambda volume: volume.update(fragments=volume["neurons"]), "needs both kinds"),
+    ],
+)
+def test_what_cannot_be_learned_from(tissue, change, cause):
+    volume = tissue(SHAPE)
+    change(volume)
+    with pytest.raises((InputError, UsageError), match=cause):
+        train_model([volume])
+
+
+def test_real_sections_are_segmented_better_than_by_the_mean_boundary(data_dir):
+    with open_volume(data_dir / "em/sstem_vnc/train.h5") as volume:
+        first = {role: array[:1] for role, array in volume.arrays.items()}
+    learned = train_model([first], axes=2, epochs=2, threshold=0.5, order="standard")
+    with open_volume(data_dir / "em/sstem_vnc/test.h5") as volume:
+        errors = [segment_volume(volume, m).scores.vi for m in (learned, load_em_model("mean", 2))]
+    assert errors[0] < errors[1] < 0.25
