@@ -94,15 +94,18 @@ def labels(split: str) -> Lines:
         result, scores = _measurer()(row.image), {}
         if row.av:
             artery, vein, uncertain = read_av(row.av)
-            scored = result.vessels.fov & ~uncertain & ~(artery & vein)
+            scored = result.fov & ~uncertain & ~(artery & vein)
             scores["artery"] = metrics.confusion(result.artery, artery, scored).dice
             scores["vein"] = metrics.confusion(result.vein, vein, scored).dice
             # Where no expert marked the disc, both sides use the model's.
             disc = row.disc or result.disc
-            theirs = measure_masks(artery=artery, vein=vein, disc=disc, fov=row.fov)["avr"]
-            ours = result.row["avr"]
-            scores["avr"] = ours - theirs if ours and theirs else np.nan
-            scores["has_avr"] = ours is not None
+            theirs = measure_masks(artery=artery, vein=vein, disc=disc, fov=row.fov)
+            names = ("avr", "crae_px", "crve_px")
+            a, b = np.array(
+                [[each[name] for name in names] for each in (result.row, theirs)], float
+            )
+            scores |= {"avr": a[0] - b[0], "crae": a[1] / b[1], "crve": a[2] / b[2]}
+            scores |= {"has_avr": np.isfinite(a[0]), "labels_have_avr": np.isfinite(b[0])}
         if row.disc:
             scores["disc"] = metrics.confusion(result.disc, io.read_mask(row.disc)).dice
         return scores
@@ -119,8 +122,11 @@ def labels(split: str) -> Lines:
         yield f"Disc Dice, {dataset}", f"{np.mean(disc):.3f}"
     discs = np.concatenate(list(found["disc"].values()))
     yield "Disc found (Dice over 0.5)", f"{(discs > 0.5).sum()} of {len(discs)}"
-    given = np.concatenate(list(found["has_avr"].values()))
-    yield "Photographs that get an AVR", f"{given.sum()} of {len(given)}"
+    ours, theirs = (np.concatenate([*found[k].values()]) for k in ("has_avr", "labels_have_avr"))
+    yield "Eyes with an AVR: photograph / labels", f"{ours.sum()} / {theirs.sum()} of {len(ours)}"
+    for dataset in found["crae"]:
+        ratios = " / ".join(f"{np.nanmedian(found[k][dataset]):.2f}" for k in ("crae", "crve"))
+        yield f"CRAE / CRVE over those of the experts' labels, {dataset}: median", ratios
     gaps = {dataset: np.array(values) for dataset, values in found["avr"].items()}
     for dataset, gap in (gaps | {"all": np.concatenate(list(gaps.values()))}).items():
         if len(gap := gap[np.isfinite(gap)]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
 
-_OPTIONS = ("disc", "fov", "pixel_size_um", "disc_diameter_um")
+_OPTIONS = ("disc", "fov", "vessels", "pixel_size_um", "disc_diameter_um")
 
 
 def add_parser(commands: Any) -> None:
@@ -21,6 +21,7 @@ def add_parser(commands: Any) -> None:
     add = group.add_argument
     add("--disc", metavar="FOLDER", help="optic disc masks named like the inputs; AVR needs them")
     add("--fov", metavar="FOLDER", help="field-of-view masks; without, the whole frame is retina")
+    add("--vessels", metavar="FOLDER", help="masks of all vessels, if the inputs show only some")
     add_scale_options(group)
     parser.set_defaults(run=run)
 

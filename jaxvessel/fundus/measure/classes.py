@@ -1,24 +1,36 @@
 """Gives each vessel one class between junctions, from a network's evidence for each pixel."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from jaxvessel.fundus.measure.graph import Graph, look_up
-from jaxvessel_kernels.vessel_classes import ARTERY, BOTH, VEIN, paint
+from jaxvessel.fundus.measure.graph import LEVEL, Graph, look_up
+from jaxvessel_kernels.vessel_classes import ARTERY, VEIN, paint
 
 _SUREST = 4.0  # log odds; no single pixel may outvote many
 _SIDE_BY_SIDE = 1.0  # log odds that each half of a segment needs for a class of its own
-_BRIDGE = 5.0  # widths that two vessels may share where they cross
 _MARGIN = 3.0  # units round a vessel that take its class, so that its edges stay soft
+_LONGEST_GAP = 60.0  # units over which a vessel may pass through junctions
+_STRAIGHT = 0.8  # least cosine between a gap and the vessel on either side of it
+_ADVICE = 1.0  # the most log odds that a segment takes from the next
+_TYPICAL_LENGTH = 30.0  # units
 
 
-def classify(graph: Graph, artery: np.ndarray, vein: np.ndarray) -> np.ndarray:
-    """uint8 (h, w) of `ARTERY`, `VEIN` or `BOTH`, meaningful on and beside the graph's vessels.
+class _Gaps(NamedTuple):
+    """Places where one segment seems to go on as another, through junctions."""
 
-    `artery` and `vein` are the network's float32 (h, w) probabilities.
+    segments: np.ndarray  # (gaps, 2)
+    points: np.ndarray  # (gaps, samples, 2), straight across
+
+
+def classify(graph: Graph, soft: np.ndarray, artery: np.ndarray, vein: np.ndarray) -> np.ndarray:
+    """uint8 (h, w) of `ARTERY`, `VEIN` or both, meaningful on and beside the vessels.
+
+    `graph` is that of `soft`. `artery` and `vein` are the network's float32 (h, w) probabilities.
     """
-    classes = np.uint8(VEIN) - (artery > vein)  # for specks too small for the graph
+    by_pixel = np.uint8(VEIN) - (artery > vein)
     if not len(graph.ends):
-        return classes
+        return by_pixel
     widths = graph.mean_widths()
     widths = np.where(np.isfinite(widths), widths, graph.margins.max(axis=1) / 0.75)
     offsets = graph.normals * (widths[graph.segment, None] / 4)
@@ -29,20 +41,36 @@ def classify(graph: Graph, artery: np.ndarray, vein: np.ndarray) -> np.ndarray:
         / graph.sums(weights)
         for side in (1, -1)
     )
-    labels = np.where(left + right > 0, ARTERY, VEIN).astype(np.uint8)
+    gaps = _gaps(graph, soft)
+    # A doubtful segment follows those that it goes on as. A long one needs more persuading.
+    odds = own = (left + right) / 2 * np.sqrt(graph.sums(weights) / _TYPICAL_LENGTH)
+    for _ in range(3):
+        advice = np.clip(odds[gaps.segments[:, 1]], -_ADVICE, _ADVICE)
+        odds = own + np.bincount(gaps.segments[:, 0], advice, len(own))
+    labels = np.where(odds > 0, ARTERY, VEIN).astype(np.uint8)
     # An artery and a vein that touch along their length have one centreline between them.
-    paired = (left * right < 0) & (np.minimum(abs(left), abs(right)) > _SIDE_BY_SIDE) & ~graph.inner
-    labels[_crossings(graph, labels, widths) & ~paired] = BOTH
+    labels[(left * right < 0) & (np.minimum(abs(left), abs(right)) > _SIDE_BY_SIDE)] = 0
 
-    single = ~paired[graph.segment]
+    # There, and where the two classes meet, the network's own pixels draw the border.
+    met = np.zeros(len(graph.junctions) + 1, np.uint8)
+    np.bitwise_or.at(met, graph.ends, labels[:, None])
+    index = np.arange(len(graph.points))
+    nearer_end = 2 * index >= (graph.starts[:-1] + graph.starts[1:])[graph.segment]
+    junction = graph.ends[graph.segment, nearer_end.astype(int)]
+    contested = ~graph.clear & (met[junction] == ARTERY | VEIN)
+    along = labels[graph.segment] * ~contested
     radii = widths[graph.segment] / 2
-    tubes = [(graph.points[single], radii[single], labels[graph.segment[single]])]
-    for side, odds in [(1, left), (-1, right)]:
-        halves = np.where(odds > 0, ARTERY, VEIN).astype(np.uint8)[graph.segment[~single]]
-        tubes.append(((graph.points + side * offsets)[~single], radii[~single] / 2, halves))
-    points, radii, labels = (np.concatenate(parts) for parts in zip(*tubes, strict=True))
-    paint(classes, points, radii, labels, _MARGIN * graph.unit)
-    return classes
+    points, radii, along = (each[::2].copy() for each in (graph.points, radii, along))
+    classes = paint(soft.shape, points, radii, along, _MARGIN * graph.unit)
+    np.copyto(classes, by_pixel, where=classes == 0)
+
+    # The network shows only the upper vessel of a crossing. Carry the lower one through it.
+    pair = labels[gaps.segments]
+    covered = look_up(classes, gaps.points) != pair[:, :1]
+    covered &= ((pair[:, 0] == pair[:, 1]) & (pair[:, 0] > 0))[:, None]
+    which = np.nonzero(covered)[0]
+    radii = widths[gaps.segments[which]].min(axis=1) / 2
+    return classes | paint(soft.shape, gaps.points[covered], radii, pair[which, 0], 0.0)
 
 
 def _log_odds(artery: np.ndarray, vein: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -50,12 +78,35 @@ def _log_odds(artery: np.ndarray, vein: np.ndarray, points: np.ndarray) -> np.nd
     return np.clip(np.log(a * (1 - v) / (v * (1 - a))), -_SUREST, _SUREST)
 
 
-def _crossings(graph: Graph, labels: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """(segments,) bool: short stretches with both an artery and a vein going on at each end."""
-    counts = np.zeros((len(graph.junctions) + 1, 2), int)  # the last row takes free ends
-    own = (labels[:, None] == [ARTERY, VEIN]) & ~graph.inner[:, None]
-    np.add.at(counts, graph.ends, own[:, None].astype(int))
-    counts[-1] = 0
-    others = counts[graph.ends] - own[:, None]
-    needed = np.where(graph.inner, 2, 1)[:, None, None]
-    return (others >= needed).all(axis=(1, 2)) & (graph.sums(graph.steps) < _BRIDGE * widths)
+def _gaps(graph: Graph, soft: np.ndarray) -> _Gaps:
+    """For each segment that enters a junction, the nearest that leaves straight ahead of it."""
+    from scipy.spatial import KDTree
+
+    clear = np.flatnonzero(graph.clear)
+    cuts = np.flatnonzero(np.diff(graph.segment[clear], prepend=-1, append=-1))
+    first, last = clear[cuts[:-1]], clear[cuts[1:] - 1]
+    tips = np.concatenate([first, last])
+    behind = np.concatenate([np.minimum(first + 8, last), np.maximum(last - 8, first)])
+    enters = (graph.ends[graph.segment[first]].T.ravel() >= 0) & (abs(tips - behind) >= 3)
+    tips, behind = tips[enters], behind[enters]
+    places = graph.points[tips]
+    headings = _unit_vectors(places - graph.points[behind])
+
+    pairs = KDTree(places).query_pairs(_LONGEST_GAP * graph.unit, output_type="ndarray")
+    one, other = np.concatenate([pairs, pairs[:, ::-1]]).T
+    across = places[other] - places[one]
+    ahead = _unit_vectors(across)
+    cosine = np.minimum((ahead * headings[one]).sum(1), -(ahead * headings[other]).sum(1))
+    cost = np.hypot(*across.T) * (1.1 - cosine)
+    order = np.flatnonzero(cosine > _STRAIGHT)
+    order = order[np.argsort(cost[order])]
+    shares = np.linspace(0, 1, int(_LONGEST_GAP / 2))[:, None]
+    points = places[one[order], None] + shares * across[order, None]
+    on_vessel = np.flatnonzero((look_up(soft, points) > LEVEL / 2).all(axis=1))
+    best = on_vessel[np.unique(one[order[on_vessel]], return_index=True)[1]]
+    ends = np.stack([one[order[best]], other[order[best]]], axis=1)
+    return _Gaps(graph.segment[tips[ends]], points[best])
+
+
+def _unit_vectors(vectors: np.ndarray) -> np.ndarray:
+    return vectors / (np.hypot(*vectors.T)[:, None] + 1e-12)

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from jaxvessel.errors import UsageError
-from jaxvessel.fundus.frame import Picture
+from jaxvessel.fundus.frame import Frame, Picture
 from jaxvessel.fundus.measure.classes import classify
 from jaxvessel.fundus.measure.columns import Row
 from jaxvessel.fundus.measure.disc import Disc, find_disc
@@ -21,6 +21,10 @@ from jaxvessel_kernels.vessel_classes import ARTERY, VEIN
 
 # Indexed by `Measurement.av`: background, artery, vein, crossing.
 AV_COLOURS = [(0, 0, 0), (255, 0, 0), (0, 0, 255), (0, 255, 0)]
+# The vessel model sees finer vessels, but draws arteries too wide beside veins: alone, it reads AVR
+# high. So arteries and veins take their edges from both models. Chosen on training rows.
+_VESSEL_SHARE = 0.5
+_AV_LEVEL = 0.46
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +38,24 @@ class Measurement:
 
     row: Row
     vessels: Segmentation
+    _blend: np.ndarray
     _classes: np.ndarray
     _disc: Disc | str
 
     @cached_property
     def av(self) -> np.ndarray:
         """uint8 (height, width): 0 background, 1 artery, 2 vein, 3 crossing."""
-        top, left, height, width = self.vessels.frame.box
-        labels = self.vessels.mask.astype(np.uint8)
-        part = labels[top : top + height, left : left + width]
-        classes = cv2.resize(self._classes, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
-        np.multiply(part, classes[: part.shape[0], : part.shape[1]], out=part)
+        labels = _enlarged(self.vessels.frame, self._classes)
+        labels *= self.vessels.frame.restore_mask(self._blend, _AV_LEVEL)
         return labels
+
+    @cached_property
+    def fov(self) -> np.ndarray:
+        """bool (height, width): the field of view that was measured."""
+        frame = self.vessels.frame
+        if frame.supplied is not None:
+            return frame.supplied
+        return _enlarged(frame, frame.inside.view(np.uint8)).view(bool)
 
     @cached_property
     def artery(self) -> np.ndarray:
@@ -125,8 +135,11 @@ def measure_probabilities(
     unit = unit_px(field_px)
     soft = _soft(vessels.working, vessels.threshold)
     graph = build_graph(soft, unit)
-    classes = classify(graph, *cv2.split(av))
-    artery, vein = soft * (classes & ARTERY), soft * (classes >> 1)
+    artery, vein = cv2.split(av)
+    blend = _blend(vessels, artery, vein)
+    soft_av = _soft(blend, _AV_LEVEL)
+    classes = classify(build_graph(soft_av, unit), soft_av, artery, vein)
+    artery, vein = soft_av * (classes & ARTERY), soft_av * (classes >> 1)
     graphs = {"vessel": graph} | class_graphs(artery, vein, unit)
     masks = {"vessel": soft > 127, "artery": artery > 127, "vein": vein > 127}
     disc = find_disc(soft_disc, field_px)
@@ -135,7 +148,14 @@ def measure_probabilities(
     source = "photograph" if frame.supplied is None else "mask"
     retina = Retina(masks, graphs, frame.inside, field_px, source, disc, to_input)
     row = quality(frame, vessels.working, masks["vessel"]) | measure_retina(retina, scale)
-    return Measurement(row, vessels, classes, disc)
+    return Measurement(row, vessels, blend, classes, disc)
+
+
+def _blend(vessels: Segmentation, artery: np.ndarray, vein: np.ndarray) -> np.ndarray:
+    """float32 (h, w), at `_AV_LEVEL` on the edges of arteries and veins."""
+    either = cv2.min(cv2.add(artery, vein), (1.0,))
+    shift = _VESSEL_SHARE * (_AV_LEVEL - vessels.threshold)
+    return cv2.addWeighted(vessels.working, _VESSEL_SHARE, either, 1 - _VESSEL_SHARE, shift)
 
 
 def _soft(probability: np.ndarray, threshold: float) -> np.ndarray:
@@ -144,3 +164,13 @@ def _soft(probability: np.ndarray, threshold: float) -> np.ndarray:
     return cv2.addWeighted(
         probability, gain, probability, 0, LEVEL - gain * threshold, dtype=cv2.CV_8U
     )
+
+
+def _enlarged(frame: Frame, labels: np.ndarray) -> np.ndarray:
+    """uint8 (h, w) labels on the frame, at the photograph's size."""
+    top, left, height, width = frame.box
+    out = np.zeros(frame.shape, np.uint8)
+    part = out[top : top + height, left : left + width]
+    labels = cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+    part[...] = labels[: part.shape[0], : part.shape[1]]
+    return out

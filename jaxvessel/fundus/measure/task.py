@@ -56,7 +56,7 @@ class Measuring:
             files = {
                 f"av/{item.name}.png": io.encode_png(result.av, AV_COLOURS),
                 f"disc/{item.name}.png": io.encode_png(result.disc),
-                f"fov/{item.name}.png": io.encode_png(vessels.fov),
+                f"fov/{item.name}.png": io.encode_png(result.fov),
             }
             return Output(_rounded(result.row), files)
 
@@ -67,8 +67,7 @@ class Measuring:
 class MaskTask(Task):
     """See `measure_archive`."""
 
-    disc: str | None
-    fov: str | None
+    folders: dict[str, str | None]  # of the masks that go with each input
     scale: Scale
 
     name = "measure"
@@ -77,11 +76,11 @@ class MaskTask(Task):
         return MASK_COLUMNS
 
     def settings(self) -> dict[str, Any]:
-        supplied = {"supplied_disc": self.disc is not None, "supplied_fov": self.fov is not None}
+        supplied = {f"supplied_{key}": bool(folder) for key, folder in self.folders.items()}
         return _settings(self.scale) | supplied
 
     def companions(self) -> dict[str, str | None]:
-        return {"disc": self.disc, "fov": self.fov}
+        return self.folders
 
     def uses_accelerator(self) -> bool:
         return False
@@ -98,8 +97,8 @@ class MaskTask(Task):
         scale = Scale(listed, self.scale.option, image.pixel_size_um, self.scale.disc_diameter_um)
         try:
             maps = av_maps(image.pixels)
-            for kind, other in item.companions.items():
-                maps[kind] = soft_map(other.read(), f"its {kind} mask")
+            for key, other in item.companions.items():
+                maps[key.removesuffix("s")] = soft_map(other.read(), f"its {key} mask")
             return Output(_rounded(measure_maps(maps, scale)), {})
         except InputError as error:
             raise InputError(f"{item.name}: {error}") from None
@@ -111,6 +110,7 @@ def measure_archive(
     *,
     disc: str | os.PathLike[str] | None = None,
     fov: str | os.PathLike[str] | None = None,
+    vessels: str | os.PathLike[str] | None = None,
     pixel_size_um: float | None = None,
     disc_diameter_um: float | None = None,
     **archive_options: Any,
@@ -123,6 +123,7 @@ def measure_archive(
         out: The output folder or URL.
         disc: A folder of optic disc masks named like the inputs.
         fov: A folder of field-of-view masks named like the inputs.
+        vessels: A folder of masks of all vessels, where those are more than the inputs show.
         pixel_size_um: Microns of retina per pixel, for rows of a list that give none.
         disc_diameter_um: A disc size to assume, for microns without a pixel size.
         **archive_options: `ray`, `workers`, `shard` and the rest, as for `run_archive`.
@@ -132,8 +133,10 @@ def measure_archive(
     if len(inputs) == 1 and (made := _picture_folders(inputs[0])):
         inputs = [made.get("av") or made["masks"]]
         disc, fov = disc or made.get("disc"), fov or made.get("fov")
-        _log.info("Measuring the pictures in %s", inputs[0])
-    task = MaskTask(os.fspath(disc) if disc else None, os.fspath(fov) if fov else None, scale)
+        vessels = vessels or (made.get("masks") if "av" in made else None)
+        _log.info("Measuring the pictures in %s", ", ".join(f"{kind}/" for kind in made))
+    folders = {"disc": disc, "fov": fov, "vessels": vessels}
+    task = MaskTask({key: os.fspath(f) if f else None for key, f in folders.items()}, scale)
     return run_archive(task, inputs, out, **archive_options)
 
 
