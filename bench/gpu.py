@@ -2,7 +2,7 @@
 
     python -m bench.gpu
 
-It needs the test photographs of DRIVE and HRF (26 MB) and PyTorch, but not Ray or imagecodecs.
+It needs the test photographs of DRIVE and HRF with their labels (28 MB) and PyTorch, but not Ray or imagecodecs.
 """
 
 import argparse
@@ -22,14 +22,13 @@ from bench.harness import (
     machine,
     photographs,
     print_table,
-    time_ours,
 )
 from bench.peers import cuda_network_rate
 from jaxvessel.fundus.index import Row, read_index
 from jaxvessel.io import read_mask
 from jaxvessel.metrics import confusion
 
-_COUNTS = {"DRIVE": 10_000, "HRF": 2_000}
+_COUNTS = {"DRIVE": 20_000, "HRF": 4_000}
 
 
 def masks(model: str, platform: str) -> list[np.ndarray]:
@@ -72,6 +71,19 @@ def device_rate(model: str, calls: int = 50) -> tuple[str, float]:
     return engine.devices[0].device_kind, shape[0] * calls / (time.perf_counter() - start)
 
 
+def files_to_files(model: str, dataset: str, count: int, *options: object) -> list[object]:
+    """The steady rate is over the middle four fifths of the masks, by their files' times."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, out = (
+            photographs(dataset, count, Path(scratch, "in"))[0].parent,
+            Path(scratch, "out"),
+        )
+        elapsed, _ = command("segment", folder, "-o", out, "--quiet", "--model", model, *options)
+        written = [path.stat().st_mtime for path in (out / "masks").iterdir()]
+    first, last = np.quantile(written, [0.1, 0.9])
+    return [f"{count:,} {dataset}", 0.8 * count / (last - first), count / elapsed]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="default")
@@ -91,16 +103,13 @@ def main() -> None:
         change = pooled_dice(ours, dataset) - pooled_dice(reference, dataset)
         print(f"Dice against {dataset}'s labels, less the CPU's: {change:+.5f}\n", flush=True)
 
-    rows = []
-    for dataset, count in _COUNTS.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            paths = photographs(dataset, round(count * args.share), Path(scratch, "in"))
-            rates = apart(time_ours, args.model, paths)
-            elapsed, peak_mb = command(
-                "segment", paths[0].parent, "-o", f"{scratch}/out", "--quiet", "--model", args.model
-            )
-        rows.append([f"{len(paths)} {dataset}", *rates.values(), len(paths) / elapsed, peak_mb])
-    print_table(["Images a second", "Engine", "`segment_archive`", "Command", "Peak MB"], rows)
+    print_table(
+        ["`jaxvessel segment`, images a second", "Steady", "With start-up"],
+        (
+            files_to_files(args.model, dataset, round(count * args.share))
+            for dataset, count in _COUNTS.items()
+        ),
+    )
 
     kind, rate = apart(device_rate, args.model)
     print(f"On the {kind} alone: {rate:.0f} DRIVE-sized images a second.", flush=True)

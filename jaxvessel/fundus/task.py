@@ -78,6 +78,10 @@ class SegmentTask(Task):
     def threads(self, cores: int) -> int:
         return self._segmenter.threads(cores)
 
+    def cores_per_process(self) -> int:
+        # A photograph takes about a hundred short array calls, and many threads queue for the GIL.
+        return 2
+
     def _process(self, item: Input) -> Output:
         content, fov = item.read(), item.companions.get("fov")
         result = self._segmenter(content, fov.read() if fov else None, name=item.name)
