@@ -2,7 +2,8 @@
 
     python -m bench.gpu
 
-It needs the test photographs of DRIVE and HRF with their labels (28 MB) and PyTorch, but not Ray or imagecodecs.
+It needs the test photographs of DRIVE and HRF with their labels (28 MB) and PyTorch, but not
+Ray or imagecodecs.
 """
 
 import argparse

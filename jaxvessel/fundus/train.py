@@ -32,7 +32,7 @@ from jaxvessel.training.crops import Pool, draw_crop, make_pool
 
 _EXACT_SHARE = 0.4
 _VALIDATION_CROPS = 256
-_FINE_TUNING = {"steps": 400, "batch_size": 8, "learning_rate": 5e-4, "shares": {}, "teacher": None}
+_FINE_TUNING = {"steps": 400, "batch_size": 8, "learning_rate": 5e-4, "teacher": None}
 _log = logging.getLogger(__name__)
 
 
