@@ -11,6 +11,7 @@ import numpy as np
 from numba import njit
 
 _RAY_STEP_PX = 0.5
+_NEAR = 24  # points to either side that say what width is usual; vessels taper
 # The pull of a skeleton pixel on the centreline, where that of a measured midpoint is 1.
 _SKELETON_WEIGHT = 0.01
 # The squared error that one more degree of freedom must remove to be more than pixel noise.
@@ -169,21 +170,22 @@ def _centre(
 ) -> np.ndarray:
     """Move `line[first:last]` midway between the edges and fill `widths`. Returns weights."""
     shifts = np.zeros((len(line), 2))
-    total, found = 0.0, 0
-    for i in range(first, last):
-        down, right = tangent(line, i)
-        one = _edge(soft, level, line[i, 0], line[i, 1], right, -down, reach)
-        other = _edge(soft, level, line[i, 0], line[i, 1], -right, down, reach)
-        widths[i] = one + other
-        shifts[i, 0], shifts[i, 1] = right * (one - other) / 2, -down * (one - other) / 2
-        if widths[i] > 0:
-            total += math.sqrt(widths[i])
-            found += 1
-    # A ray that ran up a side branch is far longer than the rest. The roots discount it.
-    limit = 1.4 * (total / max(found, 1)) ** 2 + 1
+    roots, found = np.zeros(len(line) + 1), np.zeros(len(line) + 1)  # running sums
+    for i in range(len(line)):
+        if first <= i < last:
+            down, right = tangent(line, i)
+            one = _edge(soft, level, line[i, 0], line[i, 1], right, -down, reach)
+            other = _edge(soft, level, line[i, 0], line[i, 1], -right, down, reach)
+            widths[i] = one + other
+            shifts[i, 0], shifts[i, 1] = right * (one - other) / 2, -down * (one - other) / 2
+        roots[i + 1] = roots[i] + (math.sqrt(widths[i]) if widths[i] > 0 else 0.0)
+        found[i + 1] = found[i] + (widths[i] > 0)
     weights = np.empty(len(line))
     for i in range(len(line)):
-        if widths[i] < limit:
+        # A ray that ran up a side branch is far longer than those near it. Roots discount it.
+        low, high = max(i - _NEAR, 0), min(i + _NEAR + 1, len(line))
+        usual = ((roots[high] - roots[low]) / max(found[high] - found[low], 1.0)) ** 2
+        if widths[i] < 1.4 * usual + 1:
             weights[i] = 1.0
             line[i, 0] += shifts[i, 0]
             line[i, 1] += shifts[i, 1]

@@ -78,6 +78,15 @@ def test_gaps_twigs_and_crossings_leave_the_avr_alone(eye):
     assert row["avr"] == pytest.approx(CRAE / CRVE, abs=0.01)
 
 
+def test_two_vessels_that_meet_on_the_disc_count_as_two(eye):
+    vein = eye["vein"].astype(np.uint8)
+    tips = [shapes.place(np.array([0, 0.08 * 1024]), degrees, 1024) for degrees in (277, 337)]
+    cv2.line(vein, *(np.rint(tip[::-1]).astype(int) for tip in tips), 1, 13)
+    assert cv2.connectedComponents(vein)[0] == 1 + 5
+    row = measure_masks(**eye | {"vein": vein})
+    assert row["crve_px"] == pytest.approx(CRVE, rel=0.01)
+
+
 def test_what_cannot_be_measured_is_empty_with_a_reason(eye):
     fewer = eye["artery"].copy()
     fewer[440:580, 512:] = False

@@ -29,6 +29,12 @@ def test_width_of_a_straight_vessel(width, degrees):
     assert row["vessel_grisan_per_px"] == row["vessel_bifurcations"] == 0
 
 
+def test_a_thick_vessel_that_goes_on_as_a_thin_one_keeps_its_width():
+    points = shapes.place(shapes.line(900).points, 20, 1024)
+    mask = shapes.stroke(points, 4, (1024, 1024)) | shapes.stroke(points[:1000], 16, (1024, 1024))
+    assert measure_masks(mask)["vessel_calibre_px"] == pytest.approx(7, rel=0.03)
+
+
 def test_probabilities_give_edges_between_pixels():
     distance = abs(np.arange(256) - 100.3)[:, None] + np.zeros(256)
     for width in (4.3, 4.5, 6.8):
@@ -81,6 +87,12 @@ def test_a_fork_is_a_bifurcation_and_a_crossing_is_not(degrees):
     for row in (fork, crossing):
         assert row["vessel_calibre_px"] == pytest.approx(9, rel=0.03)
         assert row["vessel_arc_chord"] == pytest.approx(1, abs=0.002)
+
+
+def test_a_fork_without_its_trunk_is_not_a_tortuous_vessel():
+    branch = shapes.Curve(shapes.line(600).points[2000:], 1, 0, 0)
+    row = measure_masks(drawn(branch, 5, 10) | drawn(branch, 5, 60))
+    assert row["vessel_arc_chord"] == pytest.approx(1, abs=0.005)
 
 
 def test_pinholes_bumps_and_specks_add_no_branches():

@@ -52,13 +52,19 @@ def equivalent(
     widest are chosen on each of many circles and the results averaged, and no single fork, gap
     or pixel of disc radius decides the value.
     """
-    if not len(graph.ends):
+    # Two vessels that meet on the disc can be one segment. Each passage through the zone counts.
+    runs = graph.runs((distances >= inner) & (distances < outer))
+    if not len(runs):
         return Equivalent(None, 0)
-    widths = graph.mean_widths((distances >= inner) & (distances < outer), _FEWEST_WIDTHS)
-    nearest = np.minimum.reduceat(distances, graph.starts[:-1])
-    farthest = np.maximum.reduceat(distances, graph.starts[:-1])
+
+    def over_runs(operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        return operation.reduceat(np.append(values, 0), runs.ravel())[::2]
+
+    sections = over_runs(np.add, np.isfinite(graph.widths))
+    widths = over_runs(np.add, np.nan_to_num(graph.widths)) / np.maximum(sections, 1)
+    nearest, farthest = over_runs(np.minimum, distances), over_runs(np.maximum, distances)
     circles = (inner + (outer - inner) * (np.arange(_CIRCLES) + 0.5) / _CIRCLES)[:, None]
-    crossing = (nearest <= circles) & (circles < farthest) & np.isfinite(widths)
+    crossing = (nearest <= circles) & (circles < farthest) & (sections >= _FEWEST_WIDTHS)
     counts = crossing.sum(axis=1)
     vessels = int(np.sort(counts)[_CIRCLES // 2])
     if vessels < VESSELS:

@@ -33,7 +33,8 @@ def classify(graph: Graph, soft: np.ndarray, artery: np.ndarray, vein: np.ndarra
         return by_pixel
     widths = graph.mean_widths()
     widths = np.where(np.isfinite(widths), widths, graph.margins.max(axis=1) / 0.75)
-    offsets = graph.normals * (widths[graph.segment, None] / 4)
+    radii = np.where(np.isfinite(graph.widths), graph.widths, widths[graph.segment]) / 2
+    offsets = graph.normals * (radii[:, None] / 2)
     # Inside a junction the evidence belongs to several vessels.
     weights = np.where(graph.clear, 1.0, 0.05)
     left, right = (
@@ -59,7 +60,6 @@ def classify(graph: Graph, soft: np.ndarray, artery: np.ndarray, vein: np.ndarra
     junction = graph.ends[graph.segment, nearer_end.astype(int)]
     contested = ~graph.clear & (met[junction] == ARTERY | VEIN)
     along = labels[graph.segment] * ~contested
-    radii = widths[graph.segment] / 2
     points, radii, along = (each[::2].copy() for each in (graph.points, radii, along))
     classes = paint(soft.shape, points, radii, along, _MARGIN * graph.unit)
     np.copyto(classes, by_pixel, where=classes == 0)
@@ -82,9 +82,7 @@ def _gaps(graph: Graph, soft: np.ndarray) -> _Gaps:
     """For each segment that enters a junction, the nearest that leaves straight ahead of it."""
     from scipy.spatial import KDTree
 
-    clear = np.flatnonzero(graph.clear)
-    cuts = np.flatnonzero(np.diff(graph.segment[clear], prepend=-1, append=-1))
-    first, last = clear[cuts[:-1]], clear[cuts[1:] - 1]
+    first, last = (graph.runs(graph.clear) - np.array([0, 1])).T
     tips = np.concatenate([first, last])
     behind = np.concatenate([np.minimum(first + 8, last), np.maximum(last - 8, first)])
     enters = (graph.ends[graph.segment[first]].T.ravel() >= 0) & (abs(tips - behind) >= 3)

@@ -17,6 +17,7 @@ _REACH = 64.0  # the farthest edge that is looked for
 _SPUR = 5.0  # a twig must stand this far out of its parent
 _PINHOLE = 5.0  # holes up to this side are filled
 _SPECK = 10.0  # shorter lone pieces are not vessels
+_KINK = 10  # no vessel turns a right angle in less
 LEVEL = 127.5  # where the edge lies in a soft map
 
 
@@ -82,16 +83,29 @@ class Graph:
         down, right = (self.points[after] - self.points[before]).T
         return np.stack([right, -down], axis=1) / (np.hypot(down, right)[:, None] + 1e-12)
 
+    @cached_property
+    def kinks(self) -> np.ndarray:
+        """(n,) bool: the points at a sharp corner, which is a fork that has lost its trunk."""
+        turned = np.einsum("ij,ij->i", self.normals[_KINK:], self.normals[:-_KINK]) < 0
+        turned &= self.segment[_KINK:] == self.segment[:-_KINK]
+        kinks = np.zeros(len(self.points), bool)
+        kinks[np.flatnonzero(turned)[:, None] + np.arange(1, _KINK)] = True
+        return kinks
+
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Add up (n,) values over each segment."""
         return np.bincount(self.segment, values, minlength=len(self.ends))
 
-    def mean_widths(self, where: np.ndarray | bool = True, at_least: int = 1) -> np.ndarray:
-        """(segments,): mean width over the chosen points; NaN with too few of them."""
-        measured = np.isfinite(self.widths) & where
-        counts = self.sums(measured)
-        totals = self.sums(np.where(measured, self.widths, 0))
-        return totals / np.where(counts >= at_least, counts, np.nan)
+    def mean_widths(self) -> np.ndarray:
+        """(segments,), NaN for one without any width."""
+        counts = self.sums(np.isfinite(self.widths))
+        return self.sums(np.nan_to_num(self.widths)) / np.where(counts, counts, np.nan)
+
+    def runs(self, where: np.ndarray) -> np.ndarray:
+        """(runs, 2): start and stop of each stretch of one segment on which (n,) `where` holds."""
+        label = np.where(where, self.segment, -1)
+        cuts = np.flatnonzero(np.diff(label, prepend=-1, append=-1))
+        return np.stack([cuts[:-1], cuts[1:]], axis=1)[label[cuts[:-1]] >= 0]
 
 
 @dataclass(frozen=True)

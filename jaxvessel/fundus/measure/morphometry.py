@@ -133,7 +133,10 @@ def _in_region(
         values["calibre"] = float(np.average(graph.widths[measured], weights=graph.steps[measured]))
     else:
         missing.append("no clear edges for calibre")
-    if tortuosity := graph_tortuosity(graph, inside):
+    # Vessels fold into the nerve on the disc, and segments there join unrelated vessels.
+    disc = retina.disc
+    off_disc = _Region((disc.row, disc.col), disc.radius) if isinstance(disc, Disc) else _Region()
+    if tortuosity := graph_tortuosity(graph, inside & off_disc.holds(graph.points)):
         values |= tortuosity._asdict()
     else:
         missing.append(f"no segment of 1/{UNITS_PER_FIELD // SHORTEST} of the field for tortuosity")

@@ -9,7 +9,7 @@ from jaxvessel.fundus.measure.columns import Row
 _SIDE_PX = 384  # every field is judged at this size, so resolution does not count
 # A score under its limit raises the flag.
 FLAGS = {
-    "sharpness": ("blurred", 0.5),
+    "sharpness": ("blurred", 0.6),
     "exposure": ("exposure", 0.6),
     "field": ("obscured", 0.7),
     "confidence": ("uncertain", 0.5),

@@ -39,10 +39,8 @@ def _pool(points: np.ndarray, runs: np.ndarray) -> Tortuosity | None:
 
 def graph_tortuosity(graph: Graph, where: np.ndarray) -> Tortuosity | None:
     """Pooled over the unbroken stretches of segments at whose points `where` (n,) is true."""
-    label = np.where(where & graph.clear, graph.segment, -1)
-    cuts = np.flatnonzero(np.diff(label, prepend=-2, append=-2))
-    runs = np.stack([cuts[:-1], cuts[1:]], axis=1)
-    return _pool(graph.points, runs[(label[runs[:, 0]] >= 0) & (np.diff(cuts) > SHORTEST)])
+    runs = graph.runs(where & graph.clear & ~graph.kinks)
+    return _pool(graph.points, runs[runs[:, 1] - runs[:, 0] > SHORTEST])
 
 
 def tortuosity(points: np.ndarray, *, field_px: float = UNITS_PER_FIELD) -> Tortuosity:
