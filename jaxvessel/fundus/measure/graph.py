@@ -176,7 +176,7 @@ def build_graph(soft: np.ndarray, unit: float) -> Graph:
     centres = np.zeros((len(sizes), 2))
     np.add.at(centres, junction[forks], chains.node_points[forks])
 
-    margins = np.where(forks[chains.nodes], 1.5 * radii + unit, radii + unit)
+    margins = np.where(forks[chains.nodes], 1.5 * radii + unit, 0.25 * radii + 2 * unit)
     points, widths, starts = refine(
         soft, LEVEL, chains.points, chains.starts, margins, unit, SMOOTHING, _REACH * unit
     )
