@@ -22,7 +22,10 @@ THRESHOLDS = tuple(step / 20 for step in range(1, 20))
 TREES = 64
 _GUIDE_TREES = 16  # enough for the forests that only steer the next epoch
 _SMOOTHING = 0.075  # one merge can move a held-out curve a long way, so neighbours share a vote
-_SIZE_POWER = 0.3  # an example weighs its smaller node's size to this power
+# An example weighs its smaller node's size, in this unit, to a power. Errors between large bodies
+# cost the most, and a false merge more than a false split, which a later edge may yet repair.
+_UNIT_VOXELS = 150
+_MERGE_POWER, _BOUNDARY_POWER = 0.3, 0.6
 _log = logging.getLogger(__name__)
 
 
@@ -144,8 +147,9 @@ def _fit_forest(examples: list[tuple[np.ndarray, np.ndarray]], count: int, seed:
         random_state=seed,
         n_jobs=-1,
     )
-    # Feature 0 is the logarithm of that size. Errors between large bodies cost the most.
-    return flatten(trees.fit(features, labels, np.exp(_SIZE_POWER * features[:, 0])))
+    sizes = np.exp(features[:, 0]) / _UNIT_VOXELS
+    weights = sizes ** np.where(labels, _BOUNDARY_POWER, _MERGE_POWER)
+    return flatten(trees.fit(features, labels, weights))
 
 
 def flatten(classifier: Any) -> Forest:

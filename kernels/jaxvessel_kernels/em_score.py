@@ -9,7 +9,7 @@ from jaxvessel_kernels.em_graph import BINS, OUTER, SIZE, SUMS
 
 QUANTILES = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9)
 SUMMARY = 2 + len(QUANTILES)  # mean, deviation, quantiles
-SHAPE_FEATURES = 10
+SHAPE_FEATURES = 7
 CHANNEL_FEATURES = 3 * SUMMARY + 5
 # A forest gives every clear case the same vote. A share of the mean boundary ranks those too.
 MEAN_SHARE = 0.25
@@ -61,14 +61,11 @@ def describe(
     if nodes[a, SIZE] > nodes[b, SIZE] or (nodes[a, SIZE] == nodes[b, SIZE] and a > b):
         a, b = b, a
     small, large, contact = nodes[a, SIZE], nodes[b, SIZE], edge[SIZE]
-    # An edge samples both sides of a border, and `outer` only one.
-    skin_a, skin_b = surfaces[a] + 2 * nodes[a, OUTER], surfaces[b] + 2 * nodes[b, OUTER]
-    out[0], out[1], out[2] = np.log(small), np.log(large), np.log(contact)
-    out[3], out[4] = contact / surfaces[a], contact / surfaces[b]
-    out[5] = contact / skin_a
-    out[6], out[7] = np.log(small / skin_a), np.log(large / skin_b)  # thickness
-    out[8] = np.log(contact * contact / small)
-    out[9] = 2 * nodes[a, OUTER] / skin_a
+    skin = surfaces[a] + 2 * nodes[a, OUTER]  # an edge samples both sides, and `outer` only one
+    # The larger node's size is left out: it says more about the size of the volume than the edge.
+    out[0], out[1] = np.log(small), np.log(contact)
+    out[2], out[3], out[4] = contact / surfaces[a], contact / surfaces[b], contact / skin
+    out[5], out[6] = np.log(small / skin), np.log(contact * contact / small)
 
     span = summaries.shape[1]
     channels = span // SUMMARY

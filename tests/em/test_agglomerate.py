@@ -168,8 +168,8 @@ def test_an_active_epoch_merges_each_body_and_shows_larger_nodes(tissue, model):
     bodies = graph.ids // 1000
     features, labels = active_examples(graph, model.policy.forest, bodies, bodies == 0)
     assert (~labels).sum() == len(graph.ids) - 3
-    largest = np.bincount(volume["neurons"].ravel()).max()
-    assert np.exp(features[labels, 1].max()) == pytest.approx(largest, rel=1e-5)
+    second_largest = np.sort(np.bincount(volume["neurons"].ravel()))[-2]
+    assert np.exp(features[labels, 0].max()) == pytest.approx(second_largest, rel=1e-5)
 
 
 def test_a_forest_refuses_a_graph_of_other_channels(tissue, model):
