@@ -80,16 +80,17 @@ def compare(name: str, args: argparse.Namespace) -> None:
     pixels, field = frame.pixels, frame.inside
     common = square(field.shape, 12, 12) if on_cpu else square(field.shape, 40, 40)
     outputs, seconds = {}, {}
+    clock = time.process_time if args.cpu_time else time.perf_counter
 
     def measure(way: str, segment: Any, sample: np.ndarray, peak: bool = False) -> None:
-        started = time.perf_counter()
+        started = clock()
         outputs[way] = segment(pixels, common)
-        first = time.perf_counter() - started
+        first = clock() - started
         times: list[float] = []
         while len(times) < 5 and sum(times) < (3 if on_cpu else 0.8):
-            started = time.perf_counter()
+            started = clock()
             segment(pixels, sample)
-            times.append(time.perf_counter() - started)
+            times.append(clock() - started)
         seconds[way] = float(np.median(times)) / sample.sum()
         unit = 1 if sys.platform == "darwin" else 1024
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
@@ -132,6 +133,7 @@ def main() -> None:
     add = parser.add_argument
     add("variants", nargs="*", default=["plain", "no-pool"], help="default: plain and no-pool")
     add("--precision", help="default: the engine's")
+    add("--cpu-time", action="store_true", help="add up the time of all cores, for a busy machine")
     add("--brief", action="store_true", help="leave out vmap and the eager loop")
     add("--also", nargs="+", default=[], metavar="TILExBATCH", help="other windows, such as 124x1")
     args = parser.parse_args()

@@ -118,8 +118,8 @@ def table(folder: Path) -> str:
 
     columns = ["accuracy", "best_accuracy", "kappa", "sensitivity", "specificity"]
     lines = [
-        "| Variant | Trained, tested | Steps x batch | AUC | Paper's AUC | Acc | Acc* | Kappa "
-        "| Se | Sp | Paper's Acc | Whole-field AUC |",
+        "| Variant | Trained, tested | Schedule, steps x batch | AUC | Paper's AUC | Acc "
+        "| Acc* | Kappa | Se | Sp | Paper's Acc | Whole-field AUC |",
         "|---" * 12 + "|",
     ]
     for key in sorted(groups, key=lambda key: (key[1], list(VARIANTS).index(key[0]))):
