@@ -73,6 +73,7 @@ def _start_private(stack: ExitStack) -> None:
     forget_token()
     stack.callback(ray.shutdown)
     inherited = {REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    inherited["RAY_worker_niceness"] = "0"  # Ray's 15 would put them behind every other job
     with _environment({"HOME": home, "RAY_TMPDIR": home, **inherited}):
         ray.init(
             address="local",

@@ -27,7 +27,8 @@ class Hand:
 
     @property
     def ahead(self) -> int:
-        return min(int(self.per_second * _AHEAD_S), _MAX_AHEAD)
+        # Rounded up, so that reading overlaps with computing, unless an input takes over 5 s.
+        return min(int(self.per_second * _AHEAD_S + 0.9), _MAX_AHEAD)
 
     @property
     def wanted(self) -> int:
