@@ -85,7 +85,7 @@ def run(name: str, args: argparse.Namespace) -> None:
             if path.exists() and subject.items() <= json.loads(path.read_bytes()).items():
                 continue
             if not model_path.exists():
-                options = {"schedule": schedule, "progress": False, **changes}
+                options: dict[str, Any] = {"schedule": schedule, "progress": False, **changes}
                 save_model(train_variant(fitted, VARIANTS[name], **options), model_path)
             model, trained = load_model(model_path), time.monotonic()
             record = {
