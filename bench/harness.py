@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.metadata import version
+from itertools import chain
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def photographs(dataset: str, count: int, folder: Path) -> list[Path]:
 
 
 def machine() -> str:
-    from jaxvessel.engine.runtime import usable_cores
+    from jaxvessel.cores import usable_cores
 
     lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
@@ -73,7 +74,7 @@ def command(*words: object, **environment: str) -> tuple[float, float]:
 def time_ours(model: str, paths: Sequence[Path]) -> dict[str, float]:
     """Warm rates of the network alone and of files to files. `paths` fill one folder."""
     from jaxvessel import Segmenter, segment_archive
-    from jaxvessel.engine.runtime import usable_cores
+    from jaxvessel.cores import usable_cores
     from jaxvessel.fundus.frame import read_frame
 
     segmenter, frame = Segmenter(model), read_frame(paths[0])
@@ -96,10 +97,10 @@ def time_ours(model: str, paths: Sequence[Path]) -> dict[str, float]:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in chain([header, ["---"] * len(header)], rows):
         cells = (
             f"{c:.{0 if c >= 100 else 1 if c >= 10 else 2}f}" if isinstance(c, float) else c
             for c in row
         )
-        print("|", " | ".join(map(str, cells)), "|")
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
     print(flush=True)

@@ -25,7 +25,7 @@ from scipy.stats import spearmanr
 
 from bench import shapes
 from jaxvessel import io, metrics, segment_archive
-from jaxvessel.engine.runtime import usable_cores
+from jaxvessel.cores import usable_cores
 from jaxvessel.fundus.index import Row, read_index
 from jaxvessel.fundus.measure import Measurer, measure_masks, read_av, tortuosity
 
@@ -81,7 +81,7 @@ def ranks(split: str) -> Lines:
             traces[key].append((float(row["y"]), float(row["x"])))
     for kind, plural in [("artery", "arteries"), ("vein", "veins")]:
         keys = [key for key in traces if key[0] == kind]
-        values = np.array([tortuosity(traces[key], field_px=1200) for key in keys])
+        values = np.array([tortuosity(np.array(traces[key]), field_px=1200) for key in keys])
         found = [spearmanr(each, [key[2] for key in keys])[0] for each in values.T]
         yield (
             f"RET-TORT {plural}: Spearman of arc over chord / curvature / Grisan",
@@ -196,9 +196,9 @@ def pvbm(split: str) -> Lines:
         assert row.av and row.disc
         artery, vein, _ = read_av(row.av)
         masks, disc = {"artery": artery, "vein": vein}, io.read_mask(row.disc)
-        measure_masks(**masks, disc=disc)
+        measure_masks(artery=artery, vein=vein, disc=disc)
         start = time.process_time()
-        ours = measure_masks(**masks, disc=disc)
+        ours = measure_masks(artery=artery, vein=vein, disc=disc)
         middle = time.process_time()
         place = (ours["disc_x_px"], ours["disc_y_px"], ours["disc_diameter_px"] / 2)
         with redirect_stdout(sys.stderr):
@@ -213,7 +213,7 @@ def pvbm(split: str) -> Lines:
         "CPU time for one eye's IOSTAR masks (1024 px): ours / PVBM",
         f"{mine:.3f} s / {other:.2f} s ({other / mine:.0f}x)",
     )
-    eye = shapes.eye()
+    eye: dict[str, Any] = shapes.eye()
     both = measure_masks(**eye), _pvbm(eye, 512, 512, 72)
     yield (
         "A drawn eye's CRAE, truly 15.15 px: ours / PVBM",

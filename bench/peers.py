@@ -26,6 +26,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from jaxvessel.cores import usable_cores
 from jaxvessel.engine import runtime
 from jaxvessel.errors import require
 from jaxvessel.fundus.frame import Frame, read_frame, resize
@@ -88,7 +89,7 @@ def load_peer(name: str, side_px: int = 512, passes: int = 1, model: str = "defa
     """Load a peer. "monai" runs `model` as we do, so it ignores `side_px` and `passes`."""
     runtime.prepare()  # The same allocator settings as ours
     cv2.setNumThreads(0)
-    cores = runtime.usable_cores()
+    cores = usable_cores()
     if name == "monai":
         return _monai(model, cores)
     once = _RUNTIMES[name](side_px)
@@ -171,7 +172,7 @@ def _openvino_module() -> ModuleType:
 
 
 def _openvino(side_px: int, precision: str) -> Network:
-    core, cores = _openvino_module().Core(), runtime.usable_cores()
+    core, cores = _openvino_module().Core(), usable_cores()
     settings = {
         "PERFORMANCE_HINT": "THROUGHPUT",
         "INFERENCE_PRECISION_HINT": precision,

@@ -28,7 +28,7 @@ def library_rate(model: str, paths: Sequence[Path]) -> float:
     from jaxvessel import segment_iter
 
     def run(paths: Sequence[Path]) -> int:
-        return sum(result.mask.any() for result in segment_iter(paths, model))
+        return sum(bool(result.mask.any()) for result in segment_iter(paths, model))
 
     run(paths[:4])
     return len(paths) / seconds(run, paths)

@@ -19,7 +19,7 @@ LAYERS = [
     DOMAINS,
     {"archive", "engine", "training", "report"},
     {"models", "metrics", "io"},
-    {"errors", "__init__", "__version__"},
+    {"errors", "cores", "__init__", "__version__"},
 ]
 
 

@@ -1,30 +1,21 @@
 """What this machine has, and how to divide it among processes. It starts no JAX back end."""
 
 import importlib.util
-import math
 import os
 import pkgutil
 import subprocess
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from jaxvessel.archive.placement import Slot
 from jaxvessel.archive.task import Task
+from jaxvessel.cores import group_limits
 
 _ONE_PROCESS_UP_TO_CORES = 4
 _INPUTS_PER_PROCESS = 100  # fewer would not repay its start
 _BYTES_PER_PROCESS = 2**30
 _GPU_MIB_PER_PROCESS = 2048
 _PROCESSES_PER_GPU = 8
-_CGROUPS = Path("/sys/fs/cgroup")
-
-
-def available_cores() -> int:
-    """The cores that this process may use, which under Slurm or in a container are not all."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = [math.ceil(int(q) / int(period)) for q, period in _limits("cpu.max") if q != "max"]
-    return min([cores or 1, *quotas])
 
 
 def process_slots(task: Task, cores: int, inputs: int, processes: int | None) -> list[Slot]:
@@ -93,16 +84,7 @@ def _jax_plugins() -> list[str]:
 
 
 def _room_in_memory() -> int:
-    limits = [int(limit) for (limit,) in _limits("memory.max") if limit != "max"]
+    limits = [int(limit) for (limit,) in group_limits("memory.max") if limit != "max"]
     with suppress(AttributeError, ValueError):  # Windows has no sysconf
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     return min(limits, default=8 * _BYTES_PER_PROCESS) // _BYTES_PER_PROCESS
-
-
-def _limits(file_name: str) -> Iterator[list[str]]:
-    """The words of one file in this process's control group (version 2), and in those above."""
-    with suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        for level in (group, *group.parents):
-            with suppress(OSError):
-                yield (_CGROUPS / level / file_name).read_text().split()

@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from jaxvessel.archive.machine import available_cores
 from jaxvessel.archive.worker import REAL_HOME
+from jaxvessel.cores import usable_cores
 from jaxvessel.errors import UsageError
 
 # Without these Ray listens on every interface, looks up a route to a public DNS server and
@@ -77,7 +77,7 @@ def _start_private(stack: ExitStack) -> None:
     with _environment({"HOME": home, "RAY_TMPDIR": home, **inherited}):
         ray.init(
             address="local",
-            num_cpus=available_cores(),
+            num_cpus=usable_cores(),
             include_dashboard=False,
             logging_level=logging.ERROR,
         )

@@ -21,6 +21,7 @@ from jaxvessel.archive.results import write_tables
 from jaxvessel.archive.schedule import Schedule
 from jaxvessel.archive.sources import list_inputs
 from jaxvessel.archive.task import Task
+from jaxvessel.cores import usable_cores
 from jaxvessel.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -156,7 +157,7 @@ def _dispatch(
 
             Driver(RayCrew(task, workers), folder, everything, tally).run()
         return
-    cores = workers or machine.available_cores()
+    cores = workers or usable_cores()
     if slots := machine.process_slots(task, cores, everything.left, processes):
         log.info("Starting %d worker processes.", len(slots))
         Driver(ProcessCrew(task, slots), folder, everything, tally).run()

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from jaxvessel.archive.machine import available_cores
 from jaxvessel.archive.placement import Slot, free_slots, live_nodes
 from jaxvessel.archive.ray_session import ray_session
 from jaxvessel.archive.worker import prepare_worker
+from jaxvessel.cores import usable_cores
 from jaxvessel.errors import UsageError
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
@@ -28,7 +28,7 @@ def worker_map(
     once in each worker, and an item whose worker dies is tried again up to three times.
     """
     if ray is None:
-        count = workers or available_cores()
+        count = workers or usable_cores()
         threads = ThreadPoolExecutor(count)
         try:
             yield lambda function, items: _in_order(

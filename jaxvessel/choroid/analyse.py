@@ -44,7 +44,7 @@ def segment_choroid(source: Any, **options: Any) -> Choroid:
 
 def analyse(scan: Scan, options: Options, cores: int | None = None) -> Choroid:
     from jaxvessel.choroid.boundaries import find_boundaries
-    from jaxvessel.engine.runtime import usable_cores
+    from jaxvessel.cores import usable_cores
 
     threads = min(cores or usable_cores(), 8)
     scan = options.applied_to(scan)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxvessel.cores import usable_cores
 from jaxvessel.engine import runtime
 from jaxvessel.engine.grid import Patch, cut, lay_grid
 from jaxvessel.errors import UsageError
@@ -72,7 +73,7 @@ class Engine:
 
         placed = [(device, jax.device_put(self.weights, device)) for device in self.devices]
         self._turns = itertools.cycle(placed)
-        cpu_lanes = max(runtime.usable_cores(), len(placed))
+        cpu_lanes = max(usable_cores(), len(placed))
         self._lanes = ThreadPoolExecutor(
             cpu_lanes if platform == "cpu" else _ACCELERATOR_LANES * len(placed), "engine"
         )

@@ -1,4 +1,4 @@
-"""Process-wide set-up: the compile cache, the memory allocator and the cores on offer."""
+"""Process-wide set-up: the compile cache and the memory allocator."""
 
 import ctypes
 import logging
@@ -13,12 +13,6 @@ _CACHE_BYTES = 2**30
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
-def usable_cores() -> int:
-    """Cores that this process may use. `PJRT_NPROC`, which sizes XLA's own pool, can lower it."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(os.environ.get("PJRT_NPROC") or cores or 1)
-
-
 @cache
 def prepare() -> None:
     """Call before the first compilation."""
@@ -27,7 +21,7 @@ def prepare() -> None:
 
 
 def _use_compile_cache() -> None:
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return  # the user has chosen one
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("JAXVESSEL_CACHE") or home / "jaxvessel") / "xla"

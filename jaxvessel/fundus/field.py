@@ -65,7 +65,9 @@ def trace_field(pixels: np.ndarray, outline: Outline) -> np.ndarray:
     # 255 well inside, 1 on the rim, 0 outside.
     zones = cv2.fillConvexPoly(np.zeros((height, width), np.uint8), corners[0], 255)
     cv2.polylines(zones, corners, True, 1, rim_px)
-    surround = cv2.inRange(pixels, (0,) * channels, (int(outline.dark_level),) * channels)
+    surround: np.ndarray = cv2.inRange(
+        pixels, (0,) * channels, (int(outline.dark_level),) * channels
+    )
     if outline.on_white:
         surround |= cv2.inRange(pixels, (_WHITE,) * channels, (255,) * channels)
     return cv2.medianBlur(cv2.subtract(zones, surround & 1), 3) > 0

@@ -12,7 +12,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from jaxvessel.engine import Engine, runtime
+from jaxvessel.cores import usable_cores
+from jaxvessel.engine import Engine
 from jaxvessel.errors import InputError, UsageError
 from jaxvessel.fundus.field import is_disc
 from jaxvessel.fundus.frame import Frame, Picture, read_frame
@@ -61,7 +62,7 @@ class Segmentation:
     def vessel_share(self) -> float:
         """The share of the field of view that is vessel, counted on the frame."""
         vessel = np.count_nonzero(self.working >= self.threshold)
-        return float(vessel / max(1, np.count_nonzero(self.frame.inside)))
+        return int(vessel) / max(1, int(np.count_nonzero(self.frame.inside)))
 
     def __repr__(self) -> str:
         return f"Segmentation({self.frame.name!r}, shape={self.frame.shape})"
@@ -193,7 +194,7 @@ def _segmenter(model: Model, options: dict[str, Any]) -> Segmenter:
 def _stream(
     segmenter: Segmenter, images: Iterable[Picture], fovs: Iterable[Picture | None] | None
 ) -> Iterator[Segmentation]:
-    count = segmenter.threads(runtime.usable_cores())
+    count = segmenter.threads(usable_cores())
     threads = ThreadPoolExecutor(count, "segment")
     pending: deque[Future[Segmentation]] = deque()
     spent: Any = object()

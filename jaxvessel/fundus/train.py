@@ -18,6 +18,7 @@ from flax import nnx
 from jax import Array
 
 from jaxvessel import metrics
+from jaxvessel.cores import usable_cores
 from jaxvessel.engine import runtime
 from jaxvessel.errors import UsageError
 from jaxvessel.fundus.examples import INSIDE, LABELS, RGB, SCORED, no_retina_examples, read_example
@@ -191,7 +192,7 @@ def _choose_rows(
 def _pool(rows: list[Row], recipe: Recipe, no_retina_share: float) -> Pool:
     classes, diameter_px = recipe.architecture["classes"], recipe.diameter_px
     read = partial(read_example, target=recipe.target, classes=classes, diameter_px=diameter_px)
-    with ThreadPoolExecutor(runtime.usable_cores()) as threads:
+    with ThreadPoolExecutor(usable_cores()) as threads:
         pictures = list(threads.map(read, rows))
     sizes = Counter(row.dataset for row in rows)
     shares = [recipe.shares.get(row.dataset, 1) / sizes[row.dataset] for row in rows]

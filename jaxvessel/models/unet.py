@@ -108,7 +108,7 @@ class UNet(nnx.Module):
         fast = self.numba_fits and backend == Backend("cpu", "float32")
         is_rgb = window.dtype == jnp.uint8 and window.shape[-1] == 3
         x = self._normalise(window, inside, backend.dtype, "numba" if fast and is_rgb else "xla")
-        total = 0.0
+        total: Array | float = 0.0
         for mirror in [(), (0, 1), (0,), (1,)][: self.passes]:
             views = jnp.flip(x, mirror), jnp.flip(inside, mirror)
             logits = self._logits(*views, "numba" if fast else "xla")

@@ -68,7 +68,7 @@ def _lesions(x: Array, dice: _Dice) -> Array:
     bright = jnp.clip((-blots - dice.between(1.2, 2.6)) * dice.between(1, 5), 0, 1)
     dark *= dice.chance(0.2) * dice.between(0.1, 0.45)
     bright *= dice.chance(0.2) * dice.between(0.1, 0.7)
-    blood, lipid = np.float32([0.4, 1, 0.7]), np.float32([0.4, 1, 0.6])
+    blood, lipid = np.array([0.4, 1, 0.7], np.float32), np.array([0.4, 1, 0.6], np.float32)
     return x * (1 - blood[:, None, None] * dark[None] + lipid[:, None, None] * bright[None])
 
 
@@ -88,7 +88,9 @@ def _colour(x: Array, dice: _Dice) -> Array:
     gamma = jnp.exp(varied * (dice.between(-0.35, 0.35) + dice.between(-0.12, 0.12, 3, 1, 1)))
     gain = varied * (dice.between(-0.35, 0.25) + dice.between(-0.25, 0.25, 3, 1, 1))
     gain -= dice.chance(0.1) * dice.between(0, 1.2)  # underexposed
-    gain -= dice.chance(0.08) * dice.between(0, 1) * np.float32([0, 1, 2])[:, None, None]  # red
+    gain -= (
+        dice.chance(0.08) * dice.between(0, 1) * np.array([0, 1, 2], np.float32)[:, None, None]
+    )  # red
     return jnp.maximum(x, 1e-6) ** gamma * jnp.exp(gain)
 
 
@@ -105,7 +107,7 @@ def _sharpness(x: Array, dice: _Dice) -> Array:
 
 def _monochrome(x: Array, dice: _Dice) -> Array:
     """Greyscale, red-free, or a scanning laser's missing blue."""
-    x = x * jnp.where(dice.chance(0.03), np.float32([1, 1, 0]), 1)[:, None, None]
+    x = x * jnp.where(dice.chance(0.03), np.array([1, 1, 0], np.float32), 1)[:, None, None]
     return jnp.where(dice.chance(0.12), jnp.where(dice.between(0, 1) < 0.5, _luma(x), x[1:2]), x)
 
 

@@ -61,13 +61,13 @@ def fit(
     if steps < 1:
         raise UsageError(f"training needs at least 1 step, not {steps}")
     runtime.prepare()
-    graph, parameters, fixed = nnx.split(network, nnx.Param, ...)
+    graph, parameters, *fixed = nnx.split(network, nnx.Param, ...)
     weights, tree = jax.tree.flatten(parameters)
 
     @partial(jax.jit, donate_argnums=0)
     def advance(state: Any, fixed: Any, data: Any, root: jax.Array, step: int) -> Any:
         def objective(weights: list[jax.Array]) -> jax.Array:
-            live = nnx.merge(graph, jax.tree.unflatten(tree, weights), fixed)
+            live = nnx.merge(graph, jax.tree.unflatten(tree, weights), *fixed)
             return loss(live, data, jax.random.fold_in(root, step))
 
         weights, moments = state

@@ -20,8 +20,10 @@ _API_MAJOR, _API_MINOR = 0, 3
 
 # A handler takes the address of the call frame and returns 0, which means no error.
 handler = cfunc(types.intp(types.intp), cache=True, error_model="numpy")
-function = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Python never calls these, and leaving out the wrappers for that shortens compilation.
+_INNER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+function: Any = njit(error_model="numpy", **_INNER)
+helper: Any = njit(error_model="numpy", forceinline=True, **_INNER)
 
 
 def register(name: str, compiled: Any) -> str:

@@ -84,7 +84,7 @@ def look_up(numbers: np.ndarray, lookup: np.ndarray) -> None:
 
 @njit(nogil=True, cache=True)
 def _add_samples(
-    rows: np.ndarray, targets: np.ndarray, voxels: np.ndarray, count: int, channels: np.ndarray
+    rows: np.ndarray, targets: np.ndarray, voxels: np.ndarray, count: np.int64, channels: np.ndarray
 ) -> None:
     """Add the first `count` voxels to their rows. Indices are unsigned, which spares a test."""
     kinds = len(channels)

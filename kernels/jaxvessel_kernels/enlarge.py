@@ -20,7 +20,7 @@ def _taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
 
 @njit(nogil=True, cache=True)
 def enlarge(
-    values: np.ndarray, box: tuple[int, int, int, int], out: np.ndarray, level: float
+    values: np.ndarray, box: tuple[int, int, int, int], out: np.ndarray, level: np.float32
 ) -> None:
     """Stretch `values` over a box of `out`, writing only the pixels that are at `level` or over.
 
@@ -28,7 +28,7 @@ def enlarge(
         values: float32 (h, w).
         box: Top, left, height and width. It may overhang the bottom and right of `out`.
         out: (height, width), holding zeros. float32 gets the values, and bool the mask.
-        level: float32.
+        level: Compared in float32, as the values are.
     """
     top, left, height, width = box
     rows, columns = values.shape

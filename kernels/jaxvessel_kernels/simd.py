@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
+
+# Calls leave out an intrinsic's first argument, which Numba's own annotation does not know.
+intrinsic: Any = extending.intrinsic
 
 
 class Vector(types.Type):

@@ -21,6 +21,7 @@ from archive_toy import (
 
 from jaxvessel.archive import Column, Output, machine, run_archive
 from jaxvessel.archive.placement import Slot, free_slots
+from jaxvessel.cores import usable_cores
 from jaxvessel.errors import UsageError
 
 
@@ -135,10 +136,10 @@ def test_a_child_is_told_its_share(gpus, tmp_path, out):
 
 def test_a_containers_limits_count(tmp_path, monkeypatch):
     make_files(tmp_path, {"cpu.max": b"50000 100000\n", "memory.max": b"%d\n" % 2**31})
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("jaxvessel.cores._CGROUPS", tmp_path)
     if sys.platform != "linux":
         pytest.skip("control groups are Linux's")
-    assert (machine.available_cores(), machine._room_in_memory()) == (1, 2)
+    assert (usable_cores(), machine._room_in_memory()) == (1, 2)
 
 
 def test_ray_actors_take_the_size_that_the_task_asks_for():

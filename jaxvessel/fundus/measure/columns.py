@@ -1,10 +1,11 @@
 """Every column's name, unit and definition. Tables and the data dictionary both come from here."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from jaxvessel.archive.task import Column
 
-Row = dict[str, float | int | str | None]
+Row = dict[str, Any]  # a float, int or str by the column, or None if it was not measured
 
 # Goes up when a definition changes, so that no table mixes old values with new.
 DEFINITIONS = 1

@@ -18,7 +18,7 @@ def _cell_sums(image: Any, inside: Any, sums: Any, height: int, width: int) -> N
         sums[index] = 0
     for top in range(0, height, CELL_PX):
         for left in range(0, width, CELL_PX):
-            count = red = green = blue = squares = 0
+            count = red = green = blue = squares = np.int64(0)
             for y in range(top, top + CELL_PX):
                 start = y * width + left
                 flags, pixels = advance(inside, start), advance(image, 3 * start)

@@ -1,0 +1,9 @@
+from .calibre import knudtson as knudtson
+from .columns import COLUMNS as COLUMNS
+from .columns import MASK_COLUMNS as MASK_COLUMNS
+from .masks import measure_masks as measure_masks
+from .masks import read_av as read_av
+from .photograph import Measurement as Measurement
+from .photograph import Measurer as Measurer
+from .shape import tortuosity as tortuosity
+from .task import measure_archive as measure_archive
