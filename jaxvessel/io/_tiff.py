@@ -21,7 +21,8 @@ def decode_tiff(data: bytes, all_frames: bool) -> Decoded:
     """Decode the first, or all, of the largest pages. Smaller ones are thumbnails."""
     import tifffile
 
-    with tifffile.TiffFile(io.BytesIO(data)) as tiff:
+    # A TiffFile is a reference cycle, so an open buffer would keep the bytes until a collection.
+    with io.BytesIO(data) as buffer, tifffile.TiffFile(buffer) as tiff:
         pages: list[Any] = list(tiff.pages)
         if not pages:
             raise Unreadable("the TIFF file is truncated or damaged (it has no page)")

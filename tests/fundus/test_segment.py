@@ -57,6 +57,13 @@ def test_the_vessels_survive_a_change_of_colour(reference, change):
     assert confusion(segment_batch([change(PHOTO)])[0].mask, reference.mask).dice > 0.85
 
 
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_an_accelerators_precision_gives_nearly_the_same_mask(reference, precision):
+    (result,) = segment_batch([PHOTO], precision=precision)
+    assert not np.array_equal(result.probability, reference.probability)
+    assert confusion(result.mask, reference.mask).dice > 0.995
+
+
 def test_the_place_on_the_canvas_hardly_matters(reference):
     (result,) = segment_batch([np.pad(PHOTO, [(7, 300), (411, 20), (0, 0)])])
     assert confusion(result.mask[7:557, 411:961], reference.mask).dice > 0.95
