@@ -122,7 +122,7 @@ def library_seconds(feature: Feature, one: Path, many: Path, scratch: str) -> fl
 
 def run(feature: Feature, folder: Path, scratch: str, *more: str) -> tuple[float, float]:
     shutil.rmtree(out := Path(scratch, "out"), ignore_errors=True)
-    return command(*feature.words.split(), folder, "-o", out, "--quiet", *more)
+    return command(*feature.words.split(), "-o", out, folder, "--quiet", *more)
 
 
 def feature_rows(features: list[Feature], ray: bool, scratch: str) -> Iterator[list[object]]:
