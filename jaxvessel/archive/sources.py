@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from jaxvessel.archive import storage
 from jaxvessel.archive.entry import Entry, safe_name
-from jaxvessel.archive.listing import Lister, base_name, unreadable, without_query
+from jaxvessel.archive.listing import Lister, base_name, without_query
+from jaxvessel.archive.members import Members
 from jaxvessel.archive.task import Task
 from jaxvessel.errors import UsageError
 
@@ -95,6 +96,7 @@ def _listed(
     )
     table = read_table(data, keys, name=location)
     columns = {key: c for key in companion_keys if (c := find_column(table.columns, key))}
+    members = Members()
     with ThreadPoolExecutor(32) as threads:
         while rows := list(islice(table.rows, 1024)):
             wanted = [
@@ -105,7 +107,7 @@ def _listed(
             answers = iter(zip(wanted, ask(_status_or_error, wanted), strict=True))
             for line, cells in rows:
                 path, found = next(answers)
-                companions = _listed_companions({key: next(answers) for key in columns})
+                companions = _listed_companions({key: next(answers) for key in columns}, members)
                 del cells[table.key]
                 fields = json.dumps(cells) if cells else ""
                 root = f"{home}/" if path.startswith(f"{home}/") else elsewhere
@@ -114,7 +116,7 @@ def _listed(
                     name = f"{base_name(location)}/line {line}"
                     entries = [Entry(name, f"{location}/{line}", problem="the row has no path")]
                 elif isinstance(found, OSError):
-                    entries = [unreadable(name, path, found)] if lister.wanted(name) else []
+                    entries = [members.entry(name, path, found)] if lister.wanted(name) else []
                 else:
                     entries = list(lister.entries(path, found, name))
                     if not entries and found.kind == "folder" and lister.wanted(name):
@@ -124,10 +126,10 @@ def _listed(
 
 
 def _listed_companions(
-    answers: Mapping[str, tuple[str, storage.Status | OSError]],
+    answers: Mapping[str, tuple[str, storage.Status | OSError]], members: Members
 ) -> tuple[tuple[str, Entry], ...]:
     return tuple(
-        (key, unreadable(base_name(path), path, found))
+        (key, members.entry(base_name(path), path, found))
         if isinstance(found, OSError)
         else (key, Entry(base_name(path), path, found.size, found.version))
         for key, (path, found) in answers.items()

@@ -1,3 +1,5 @@
+import shutil
+
 import pyarrow.parquet
 import pytest
 from archive_toy import Toy, make_files, rows
@@ -136,3 +138,25 @@ def test_numbers():
     for text in ("1,234", "6 um", "inf", "1e999", "1_0"):
         with pytest.raises(InputError, match="size is"):
             parse_number(text, "size")
+
+
+@pytest.mark.parametrize(("form", "suffix"), [("zip", "zip"), ("tar", "tar"), ("gztar", "tar.gz")])
+def test_rows_may_name_files_inside_a_zip_or_tar(tmp_path, out, form, suffix):
+    files = {"site 1/a.jpg": b"one", "b.jpg": b"three", "unlisted.jpg": b"x"}
+    shutil.make_archive(tmp_path / "photos", form, make_files(tmp_path / "loose", files))
+    names = [f"photos.{suffix}/{name}" for name in ("b.jpg", "gone.jpg", "site 1/a.jpg")]
+    lines = [f"00{number},{name}" for number, name in enumerate(names)]
+    (tmp_path / "people.csv").write_text("\n".join(["participant,path", *lines]))
+
+    run_archive(Toy(), tmp_path / "people.csv", out)
+
+    results = {result.name: result for result in read_results(out)}
+    assert [results[name].fields["participant"] for name in names] == ["000", "001", "002"]
+    assert len(results) == 3
+    if form == "gztar":
+        assert all("unpack it" in result.reason for result in results.values())
+    else:
+        assert [results[name].status for name in names] == ["ok", "failed", "ok"]
+        assert [results[name].input.read() for name in names[::2]] == [b"three", b"one"]
+        assert "no such file" in results[names[1]].reason
+        assert run_archive(Toy(), tmp_path / "people.csv", out).skipped == 2
