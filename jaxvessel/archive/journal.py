@@ -20,7 +20,8 @@ from jaxvessel.archive.entry import Entry
 _REMOTE_FLUSH_S = 10
 _KEEP_LATEST = (
     "INSERT INTO latest VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (name) DO UPDATE"
-    " SET origin = ?2, stamp = ?3, ok = ?4, line = ?5, run = ?6 WHERE ?6 >= run"
+    " SET origin = excluded.origin, stamp = excluded.stamp, ok = excluded.ok,"
+    " line = excluded.line, run = excluded.run WHERE excluded.run >= run"
 )
 
 

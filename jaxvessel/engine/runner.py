@@ -20,8 +20,8 @@ from jaxvessel.errors import UsageError
 from jaxvessel.models import Backend, Model
 from jaxvessel.models.networks import load_network
 
-PRECISIONS = ("float32", "float16", "bfloat16")
-_DEFAULT_PRECISION = {"gpu": "float16", "tpu": "bfloat16"}
+# Not float16: activations of the larger U-Nets overflow it.
+PRECISIONS = ("float32", "bfloat16")
 _ACCELERATOR_LANES = 3  # batches in flight per device, so that copies overlap with arithmetic
 
 Signature = tuple[tuple[int, ...], int, np.dtype]  # a window's sides, channels and dtype
@@ -41,8 +41,7 @@ class Engine:
 
     Args:
         model: The model to run.
-        precision: One of `PRECISIONS`. By default float32 on a CPU, float16 on a GPU and
-            bfloat16 on a TPU.
+        precision: One of `PRECISIONS`. By default float32 on a CPU, and bfloat16 elsewhere.
         batch_size: Windows per call. By default one on a CPU, where a window per core is
             fastest, and as many as the network asks for on an accelerator.
         devices: By default all local ones.
@@ -63,7 +62,9 @@ class Engine:
         runtime.prepare()
         self.devices = list(devices or jax.local_devices())
         platform = self.devices[0].platform
-        self.backend = Backend(platform, precision or _DEFAULT_PRECISION.get(platform, "float32"))
+        self.backend = Backend(
+            platform, precision or ("float32" if platform == "cpu" else "bfloat16")
+        )
         network = load_network(model)
         self.tiling = network.tiling
         self._batch_size = batch_size

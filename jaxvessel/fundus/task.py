@@ -140,7 +140,7 @@ def segment_archive(
         fov: A folder of field-of-view masks named like the photographs.
         threshold: Replaces the model's own.
         stride: Pixels between the patches of a patch network such as `liskowski`; by default 1.
-        precision: "float32", "float16" or "bfloat16". By default it suits the device.
+        precision: "float32" or "bfloat16". By default it suits the device.
         batch_size: Windows per call to the device. By default it suits the device.
         measure: Also measure the vessels, and write `av/`, `disc/` and `fov/`.
         pixel_size_um: Microns of retina per pixel, for rows of a list that give none.

@@ -149,7 +149,7 @@ assert len(engine.devices) == engine.compilations == 2  # one program for each d
 
 @pytest.mark.parametrize(
     ("platform", "backend"),
-    [("cuda", Backend("gpu", "float16")), ("tpu", Backend("tpu", "bfloat16"))],
+    [("cuda", Backend("gpu", "bfloat16")), ("tpu", Backend("tpu", "bfloat16"))],
 )
 def test_the_function_lowers_for_accelerators(platform, backend):
     engine = Engine(load_model("default"))

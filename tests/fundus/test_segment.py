@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import skimage.data
 
-from jaxvessel import InputError, UsageError, evaluate, io, segment_batch, segment_iter
+from jaxvessel import InputError, Segmenter, UsageError, evaluate, io, segment_batch, segment_iter
 from jaxvessel.cli import main
 from jaxvessel.metrics import confusion
 
@@ -57,11 +57,14 @@ def test_the_vessels_survive_a_change_of_colour(reference, change):
     assert confusion(segment_batch([change(PHOTO)])[0].mask, reference.mask).dice > 0.85
 
 
-@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-def test_an_accelerators_precision_gives_nearly_the_same_mask(reference, precision):
-    (result,) = segment_batch([PHOTO], precision=precision)
-    assert not np.array_equal(result.probability, reference.probability)
-    assert confusion(result.mask, reference.mask).dice > 0.995
+@pytest.mark.parametrize("model", ["default", "accurate", "av", "disc"])
+def test_an_accelerators_precision_gives_nearly_the_same_masks(reference, model):
+    exact, rounded = (
+        Segmenter(model, precision=precision).probabilities(reference.frame)
+        for precision in ("float32", "bfloat16")
+    )
+    assert np.isfinite(rounded).all() and not np.array_equal(rounded, exact)
+    assert confusion(rounded > 0.4, exact > 0.4).dice > 0.995
 
 
 def test_the_place_on_the_canvas_hardly_matters(reference):

@@ -142,7 +142,7 @@ def test_half_precision_stays_close():
     model = random_model(rng, **SMALL)
     image, inside = scene(rng, 20, 20)
     engine = Engine(model)
-    engine._function = engine.function(Backend("gpu", "float16"))
+    engine._function = engine.function(Backend("gpu", "bfloat16"))
     found = engine.predict(image, inside)[..., 0]
     np.testing.assert_allclose(found, label_image(model, image, inside), atol=5e-3)
 
