@@ -80,3 +80,9 @@ def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_nothing_uses_xlas_fft_which_can_deadlock_under_threads():
+    for folder in ("jaxvessel", "kernels"):
+        for path in (ROOT / folder).rglob("*.py"):
+            assert not re.search(r"\b(jnp|lax|jax\.\w+)\.fft", path.read_text()), path

@@ -4,7 +4,7 @@ from functools import cache
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxvessel_kernels.choroid.grid import COARSE
 
@@ -34,6 +34,10 @@ def _spectra(shape: tuple[int, int]) -> np.ndarray:
     return np.fft.fft2([stick_field(slope) for slope in _SLOPES], shape).astype(np.complex64)
 
 
+def _fourier(side: int) -> np.ndarray:
+    return np.fft.fft(np.eye(side)).astype(np.complex64)
+
+
 def saliency(tokens: Array, slopes: Array) -> Array:
     """Curve saliency on the coarse grid. `tokens` are strengths; `slopes` are in µm per µm."""
     rows, columns = tokens.shape
@@ -42,5 +46,19 @@ def saliency(tokens: Array, slopes: Array) -> Array:
     slopes = jnp.clip(slopes, _SLOPES[0], _SLOPES[-1])
     distance = jnp.abs(slopes[None] - _SLOPES[:, None, None]) / (_SLOPES[1] - _SLOPES[0])
     voters = tokens[None] * jnp.maximum(1 - distance, 0)
-    votes = jnp.fft.ifft2((jnp.fft.fft2(voters, shape) * _spectra(shape)).sum(0))
-    return jnp.abs(votes[_RADIUS_PX:, _RADIUS_PX : _RADIUS_PX + columns])
+    # The Fourier transforms are matrix products, because XLA's FFT waits on its own thread pool
+    # on a CPU, and deadlocks once every thread of the pool is running one.
+    down, across = _fourier(shape[0]), _fourier(shape[1])
+    spectra = _times(_times(voters, across[:columns]).mT, down[:rows]).mT
+    spectrum = (spectra * _spectra(shape)).sum(0)
+    votes = _times(spectrum, across[:, _RADIUS_PX : _RADIUS_PX + columns].conj())
+    return jnp.abs(_times(votes.mT, down[:, _RADIUS_PX:].conj()).mT) / (shape[0] * shape[1])
+
+
+def _times(x: Array, matrix: np.ndarray) -> Array:
+    """`x @ matrix` for a complex matrix, as one real product, which XLA does much faster."""
+    real = np.hstack([matrix.real, matrix.imag])
+    if jnp.iscomplexobj(x):
+        x = jnp.concatenate([x.real, x.imag], -1)
+        real = np.vstack([real, np.hstack([-matrix.imag, matrix.real])])
+    return lax.complex(*jnp.split(jnp.matmul(x, real, precision="highest"), 2, -1))
