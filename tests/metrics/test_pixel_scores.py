@@ -21,7 +21,7 @@ def test_scores_equal_scikit_learn(seed, levels):
     y, p = truth[inside], probability[inside]
     ranked = ranking(probability, truth, inside)
     assert ranked.roc_auc == pytest.approx(sk.roc_auc_score(y, p), abs=1e-12)
-    assert ranked.pr_auc == pytest.approx(sk.average_precision_score(y, p), abs=1e-12)
+    assert ranked.pr_auc == pytest.approx(sk.average_precision_score(y, p.astype(float)), abs=1e-12)
     counts = confusion(probability >= 4 / 7, truth, inside)
     assert ranked.at(4 / 7) == counts
     marked = p >= 4 / 7
