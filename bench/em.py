@@ -6,7 +6,8 @@ python -m bench.em [--seed N] [--sstem-network FILE] [--only NAME]
 import argparse
 from typing import Any
 
-from bench.em_data import AXES, load, print_table, without
+from bench.em_data import AXES, load, without
+from bench.harness import print_table
 from jaxvessel.em import EmModel, evaluate_model, load_em_model, train_model
 from jaxvessel.em.agglomerate import Policy
 from jaxvessel.em.segment import prepare

@@ -45,9 +45,3 @@ def cpu_seconds(function: Callable[..., Any], *args: Any, runs: int = 5) -> floa
         function(*args)
         times.append(time.process_time() - start)
     return min(times)
-
-
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for cells in [header, ["---"] * len(header), *rows]:
-        print(f"| {' | '.join(cells)} |")
-    print(flush=True)

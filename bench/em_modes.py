@@ -12,7 +12,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.em_data import AXES, load, print_table
+from bench.em_data import AXES, load
+from bench.harness import print_table
 from jaxvessel.em.agglomerate import ORDERS, Policy
 from jaxvessel.em.blocks import regions
 from jaxvessel.em.learn import EPOCHS, LabelledGraph, fit_policy, labelled_graphs

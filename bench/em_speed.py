@@ -21,7 +21,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from bench.em_data import AXES, cpu_seconds, load, print_table, without
+from bench.em_data import AXES, cpu_seconds, load, without
+from bench.harness import print_table
 from jaxvessel.em import Work, load_em_model, segment_volume, train_model
 
 BLOCK = (50, 100, 100)

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxvessel.errors import UsageError
+from jaxvessel.models.layer import Layer
 from jaxvessel.models.tiling import Backend, Tiling
 from jaxvessel_kernels import shared_patches as shared
 from jaxvessel_kernels.layers import Implementation
@@ -19,17 +20,6 @@ from jaxvessel_kernels.shared_patches import Reach
 _DROPOUT = 0.5
 _GCN_FLOOR = 0.1  # in grey levels; keeps a flat patch finite
 _WINDOWS_PER_BATCH = 4
-
-
-class Weights(nnx.Module):
-    """A kernel `(*taps, in, out)` with its bias."""
-
-    def __init__(self, kernel: Array) -> None:
-        self.kernel = nnx.Param(kernel)
-        self.bias = nnx.Param(jnp.zeros(kernel.shape[-1]))
-
-    def like(self, x: Array) -> tuple[Array, Array]:
-        return self.kernel[...].astype(x.dtype), self.bias[...].astype(x.dtype)
 
 
 class PatchNetwork(nnx.Module):
@@ -71,7 +61,7 @@ class PatchNetwork(nnx.Module):
         self.patch_px, self.output_px, self.stride_px = patch_px, output_px, stride_px
         self.normalise, self.shares = normalise, share and normalise == "channel"
 
-        def weights(*shape: int, gain: float = 1) -> Weights:
+        def weights(*shape: int, gain: float = 1) -> Layer:
             fan_in = math.prod(shape[:-1])
             if init == "he":
                 kernel = gain * math.sqrt(2 / fan_in) * jax.random.normal(rngs.params(), shape)
@@ -79,7 +69,7 @@ class PatchNetwork(nnx.Module):
                 kernel = 0.01 * jax.random.normal(rngs.params(), shape)
             else:
                 kernel = math.sqrt(3 / fan_in) * jax.random.uniform(rngs.params(), shape, minval=-1)
-            return Weights(kernel)
+            return Layer(kernel)
 
         reaches, convs, side, width = [], {}, patch_px, 3
         for index, layer in enumerate(layers):

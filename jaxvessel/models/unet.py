@@ -8,21 +8,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxvessel.models.layer import Layer
 from jaxvessel.models.tiling import Backend, Tiling
 from jaxvessel_kernels import contrast, layers
 from jaxvessel_kernels.layers import Implementation
 
 
-class Layer(nnx.Module):
-    """A kernel `(*taps, in, out)` and a bias; `gain` scales the kernel's first values."""
-
-    def __init__(self, shape: tuple[int, ...], gain: float, rngs: nnx.Rngs) -> None:
-        spread = gain * math.sqrt(2 / math.prod(shape[:-1]))
-        self.kernel = nnx.Param(spread * jax.random.normal(rngs.params(), shape))
-        self.bias = nnx.Param(jnp.zeros(shape[-1]))
-
-    def like(self, x: Array) -> tuple[Array, Array]:
-        return self.kernel[...].astype(x.dtype), self.bias[...].astype(x.dtype)
+def _layer(shape: tuple[int, ...], gain: float, rngs: nnx.Rngs) -> Layer:
+    """He's initial values, scaled by `gain`."""
+    spread = gain * math.sqrt(2 / math.prod(shape[:-1]))
+    return Layer(spread * jax.random.normal(rngs.params(), shape))
 
 
 class Stage(nnx.Module):
@@ -31,7 +26,7 @@ class Stage(nnx.Module):
     def __init__(self, count: int, width: int, axes: int, rngs: nnx.Rngs) -> None:
         self.closes = tuple(index % 2 == 1 or index == count - 1 for index in range(count))
         shape = (*axes * [3], width, width)
-        self.convs = nnx.List([Layer(shape, 0.2 if closes else 1, rngs) for closes in self.closes])
+        self.convs = nnx.List([_layer(shape, 0.2 if closes else 1, rngs) for closes in self.closes])
 
     def __call__(self, x: Array, inside: Array, implementation: Implementation) -> Array:
         shortcut = x
@@ -79,16 +74,16 @@ class UNet(nnx.Module):
         self.numba_fits = axes == 2 and all(w % layers.CHANNEL_MULTIPLE == 0 for w in widths)
         pairs = list(zip(widths[:-1], widths[1:], strict=True))  # noqa: RUF007
         block = axes * [2]
-        self.stem = Layer((*axes * [4 if fold else 3], channels, widths[0]), 0.7, rngs)
+        self.stem = _layer((*axes * [4 if fold else 3], channels, widths[0]), 0.7, rngs)
         self.encoders = nnx.List(
             [Stage(n, width, axes, rngs) for n, width in zip(convs_down, widths, strict=True)]
         )
-        self.downs = nnx.List([Layer((*block, fine, coarse), 1, rngs) for fine, coarse in pairs])
-        self.ups = nnx.List([Layer((*block, coarse, fine), 0.7, rngs) for fine, coarse in pairs])
+        self.downs = nnx.List([_layer((*block, fine, coarse), 1, rngs) for fine, coarse in pairs])
+        self.ups = nnx.List([_layer((*block, coarse, fine), 0.7, rngs) for fine, coarse in pairs])
         self.decoders = nnx.List(
             [Stage(n, width, axes, rngs) for n, width in zip(convs_up, widths[:-1], strict=True)]
         )
-        self.head = Layer((*axes * [2 if fold else 1], widths[0], classes), 0.2, rngs)
+        self.head = _layer((*axes * [2 if fold else 1], widths[0], classes), 0.2, rngs)
 
         scales_px = [2 ** (level + fold) for level in range(len(widths))]
         self.step_px = math.lcm(scales_px[-1], contrast.CELL_PX if local_contrast else 1)
