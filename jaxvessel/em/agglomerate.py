@@ -6,8 +6,9 @@ import numpy as np
 
 from jaxvessel.em.graph import Graph, contract
 from jaxvessel.errors import UsageError
-from jaxvessel_kernels import em_graph, em_merge, em_score
-from jaxvessel_kernels.em_score import Forest
+from jaxvessel_kernels.em.graph import OUTER, SIZE, SUMS, outermost_cuts, row_length
+from jaxvessel_kernels.em.merge import FOREST, MEAN, OVERLAP, merge_eagerly, merge_lazily
+from jaxvessel_kernels.em.score import Forest, confidence, edge_features, feature_count
 
 ORDERS = ("delayed", "standard", "parked")
 MITO_MEAN = 0.35  # a fragment with this mean probability is a mitochondrion
@@ -53,18 +54,18 @@ def agglomerate(graph: Graph, policy: Policy) -> np.ndarray:
     """For each node, the position of the node that stands for its segment."""
     _check(graph, policy)
     mito = is_mito(graph) if policy.context else np.zeros(len(graph.ids), bool)
-    scorer = em_merge.MEAN if policy.forest is None else em_merge.FOREST
+    scorer = MEAN if policy.forest is None else FOREST
     forest, threshold = policy.forest or _NO_FOREST, float(policy.threshold)
 
     def merge_cytoplasm(graph: Graph, mito: np.ndarray) -> np.ndarray:
         arguments = (*_copies(graph), mito, scorer, forest, threshold)
         if policy.order == "delayed":
-            return em_merge.merge_lazily(*arguments)
-        return em_merge.merge_eagerly(*arguments, policy.order == "parked", np.zeros(0, int))[0]
+            return merge_lazily(*arguments)
+        return merge_eagerly(*arguments, policy.order == "parked", np.zeros(0, int))[0]
 
     def absorb_mitochondria(graph: Graph, mito: np.ndarray) -> np.ndarray:
         below = np.nextafter(1 - LEAST_OVERLAP, 0)
-        return em_merge.merge_lazily(*_copies(graph), mito, em_merge.OVERLAP, _NO_FOREST, below)
+        return merge_lazily(*_copies(graph), mito, OVERLAP, _NO_FOREST, below)
 
     def remove_inclusions(graph: Graph, mito: np.ndarray) -> np.ndarray:
         return enclosing_nodes(graph)
@@ -88,31 +89,31 @@ def agglomerate(graph: Graph, policy: Policy) -> np.ndarray:
 def enclosing_nodes(graph: Graph) -> np.ndarray:
     """For each node, the node that alone cuts it off from the faces and label 0, or itself."""
     count = len(graph.ids)
-    outer = np.flatnonzero(graph.nodes[:, em_graph.OUTER])
+    outer = np.flatnonzero(graph.nodes[:, OUTER])
     pairs = np.concatenate([graph.pairs, np.stack([outer, np.full_like(outer, count)], axis=1)])
     sources, targets = pairs.ravel(), pairs[:, ::-1].ravel()
     starts = np.concatenate([[0], np.cumsum(np.bincount(sources, minlength=count + 1))])
-    return em_graph.enclosing_nodes(starts, targets[np.argsort(sources)])[:count]
+    return outermost_cuts(starts, targets[np.argsort(sources)])[:count]
 
 
 def edge_confidences(graph: Graph, policy: Policy) -> np.ndarray:
     """Each edge's score (E,) before any merge: the confidence that it is a cell boundary."""
     _check(graph, policy)
     if policy.forest is None:
-        return graph.edges[:, em_graph.SUMS] / (255 * graph.edges[:, em_graph.SIZE])
+        return graph.edges[:, SUMS] / (255 * graph.edges[:, SIZE])
     scratch = np.zeros(len(policy.forest.roots), np.uint32)
-    features = em_score.edge_features(graph.nodes, graph.pairs, graph.edges)
-    return np.array([em_score.confidence(policy.forest, row, scratch) for row in features])
+    features = edge_features(graph.nodes, graph.pairs, graph.edges)
+    return np.array([confidence(policy.forest, row, scratch) for row in features])
 
 
 def active_examples(
     graph: Graph, forest: Forest, bodies: np.ndarray, left_out: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """One GALA epoch: features (n, F) of the edges that come up, and True for cell boundaries."""
-    _, features, labels = em_merge.merge_eagerly(
-        *_copies(graph), left_out, em_merge.FOREST, forest, 1.0, False, bodies.astype(int)
+    _, features, labels = merge_eagerly(
+        *_copies(graph), left_out, FOREST, forest, 1.0, False, bodies.astype(int)
     )
-    return features.reshape(-1, em_score.feature_count(graph.nodes.shape[1])), labels
+    return features.reshape(-1, feature_count(graph.nodes.shape[1])), labels
 
 
 def _copies(graph: Graph) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -121,7 +122,7 @@ def _copies(graph: Graph) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _check(graph: Graph, policy: Policy) -> None:
     """The compiled code checks no bounds, so the rows must be those that the forest was fit on."""
-    length = em_graph.row_length(len(policy.channels), brief=False)
+    length = row_length(len(policy.channels), brief=False)
     if policy.forest and (graph.channels != policy.channels or graph.nodes.shape[1] != length):
         raise UsageError(f"this policy needs a full graph of {', '.join(policy.channels)}")
     if not set(policy.channels) <= set(graph.channels):

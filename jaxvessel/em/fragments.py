@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
-from jaxvessel_kernels.em_flood import flood
+from jaxvessel_kernels.em.flood import flood
 
 REACH_PX = 15  # distances are capped here, which keeps their squares in 8 bits
 HALO_PX = 24  # the margin with which a block finds much the same fragments as the whole volume

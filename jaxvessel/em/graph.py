@@ -5,15 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxvessel_kernels import em_graph
-from jaxvessel_kernels.em_graph import SIZE, SUMS
+from jaxvessel_kernels.em.graph import (
+    SIZE,
+    SUMS,
+    add_rows,
+    look_up,
+    number_labels,
+    row_length,
+    scan,
+)
 
 
 @dataclass(frozen=True)
 class Graph:
     """Nodes in order of id and edges in order of nodes, so that equal graphs have equal arrays.
 
-    `jaxvessel_kernels.em_graph` describes the rows.
+    `jaxvessel_kernels.em.graph` describes the rows.
     """
 
     channels: tuple[str, ...]  # "boundary" comes first
@@ -32,7 +39,7 @@ class Graph:
 
     def brief(self) -> "Graph":
         """The graph with only sizes and sums."""
-        length = em_graph.row_length(len(self.channels), brief=True)
+        length = row_length(len(self.channels), brief=True)
         return replace(
             self, nodes=self.nodes[:, :length].copy(), edges=self.edges[:, :length].copy()
         )
@@ -40,7 +47,7 @@ class Graph:
 
 def renumber(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
     """Fill int32 `dense` with numbers from 0, and return uint64 ids with ids[dense] == labels."""
-    table = em_graph.renumber(labels.view(f"u{labels.itemsize}"), dense)
+    table = number_labels(labels.view(f"u{labels.itemsize}"), dense)
     table = table[table[:, 0] != 0]
     ids = np.zeros(len(table) + 1, np.uint64)
     ids[table[:, 1]] = table[:, 0]
@@ -74,9 +81,9 @@ def build_graph(
     )
     ids = renumber(fragments, padded[filled])
 
-    nodes = np.zeros((len(ids), em_graph.row_length(len(channels), brief=brief)), np.int64)
+    nodes = np.zeros((len(ids), row_length(len(channels), brief=brief)), np.int64)
     values = np.stack(list(channels.values())).reshape(len(channels), -1)
-    table, edges = em_graph.scan(padded, values, nodes)
+    table, edges = scan(padded, values, nodes)
     keys, numbers = table[table[:, 0] != 0].astype(np.int64).T
     pairs = np.empty((len(keys), 2), np.int64)
     pairs[numbers] = np.stack([keys >> 32, keys & 0xFFFFFFFF], axis=1) - 1
@@ -109,8 +116,8 @@ def _sum_by_id(graphs: Sequence[Graph]) -> Graph:
     edges = np.zeros((len(distinct), nodes.shape[1]), np.int64)
     start = 0
     for graph, place in zip(graphs, places, strict=True):
-        em_graph.add_rows(nodes, place, graph.nodes)
-        em_graph.add_rows(edges, targets[start : start + len(graph.pairs)], graph.edges)
+        add_rows(nodes, place, graph.nodes)
+        add_rows(edges, targets[start : start + len(graph.pairs)], graph.edges)
         start += len(graph.pairs)
     pairs = np.stack([distinct >> 32, distinct & 0xFFFFFFFF], axis=1)
     return Graph(graphs[0].channels, ids, nodes, pairs, edges)
@@ -121,5 +128,5 @@ def relabel(fragments: np.ndarray, ids: np.ndarray, labels: np.ndarray) -> np.nd
     dense = np.empty(fragments.shape, np.int32)
     present = renumber(fragments, dense)[1:]
     lookup = np.append(0, labels[np.searchsorted(ids, present)]).astype(np.uint32)
-    em_graph.look_up(dense.view(np.uint32).ravel(), lookup)
+    look_up(dense.view(np.uint32).ravel(), lookup)
     return dense.view(np.uint32)

@@ -15,7 +15,7 @@ from jaxvessel.em.graph import Graph
 from jaxvessel.em.stages import Work, region_graphs
 from jaxvessel.em.volume import Volume
 from jaxvessel.errors import UsageError, require
-from jaxvessel_kernels.em_score import Forest, edge_features
+from jaxvessel_kernels.em.score import Forest, edge_features
 
 EPOCHS = 4
 THRESHOLDS = tuple(step / 20 for step in range(1, 20))

@@ -11,8 +11,8 @@ from jaxvessel.em.blocks import middle_section
 from jaxvessel.em.volume import Volume
 from jaxvessel.errors import UsageError
 from jaxvessel.models import Model, load_model, save_model
-from jaxvessel_kernels import em_graph, em_score
-from jaxvessel_kernels.em_score import Forest
+from jaxvessel_kernels.em.graph import row_length
+from jaxvessel_kernels.em.score import Forest, feature_count
 
 FEATURES_VERSION = 1  # raise it with any change to the edge features
 MOST_DEPTH = 64
@@ -156,7 +156,7 @@ def _forest(file: Model, depth: int, channels: int) -> Forest:
     arrays = [file.weights[f"forest.{name}"] for name in _FOREST_ARRAYS]
     roots, splits, cuts, values = arrays
     count = len(cuts)
-    features = em_score.feature_count(em_graph.row_length(channels, brief=False))
+    features = feature_count(row_length(channels, brief=False))
     if not (
         [array.dtype.name for array in arrays] == list(_FOREST_ARRAYS.values())
         and [array.shape for array in arrays] == [(len(roots),), (count, 3), (count,), (count,)]

@@ -18,7 +18,7 @@ from jaxvessel.em.agglomerate import (
 from jaxvessel.em.graph import Graph, build_graph, contract
 from jaxvessel.em.learn import flatten
 from jaxvessel.em.model import EmModel
-from jaxvessel_kernels import em_score
+from jaxvessel_kernels.em.score import vote
 
 
 def toy(nodes, edges):
@@ -158,7 +158,7 @@ def test_the_compiled_forest_votes_as_scikit_learn_does():
     labels = features[:, 0] + rng.random(400) > 1
     trees = ExtraTreesClassifier(7, min_samples_leaf=3, random_state=0)
     forest = flatten(trees.fit(features[:300], labels[:300], rng.random(300)))
-    votes = [em_score.vote(forest, row, np.zeros(7, np.uint32)) for row in features]
+    votes = [vote(forest, row, np.zeros(7, np.uint32)) for row in features]
     assert votes == pytest.approx(trees.predict_proba(features)[:, 1], abs=1e-6)
 
 

@@ -7,7 +7,7 @@ from jaxvessel.em import Volume, Work
 from jaxvessel.em.blocks import whole
 from jaxvessel.em.graph import build_graph, contract, relabel
 from jaxvessel.em.stages import region_graphs
-from jaxvessel_kernels import em_score
+from jaxvessel_kernels.em.score import QUANTILES, SHAPE_FEATURES, SUMMARY, edge_features
 
 
 def random_volume(shape, seed):
@@ -74,8 +74,8 @@ def test_contracted_nodes_are_those_of_the_relabelled_volume():
 def test_features_hold_the_mean_deviation_and_quantiles_of_the_border():
     values = np.random.default_rng(3).integers(40, 200, (1, 2, 4000), np.uint8)
     graph = build_graph(np.indices(values.shape, np.uint32)[1] + 1, {"boundary": values})
-    [features] = em_score.edge_features(graph.nodes, graph.pairs, graph.edges)
-    summary = features[em_score.SHAPE_FEATURES :][: em_score.SUMMARY] * 255
+    [features] = edge_features(graph.nodes, graph.pairs, graph.edges)
+    summary = features[SHAPE_FEATURES:][:SUMMARY] * 255
     assert summary[:2] == pytest.approx([values.mean(), values.std()], rel=1e-5)
-    assert summary[2:] == pytest.approx(np.quantile(values, em_score.QUANTILES), abs=2)
+    assert summary[2:] == pytest.approx(np.quantile(values, QUANTILES), abs=2)
     assert np.isfinite(features).all()

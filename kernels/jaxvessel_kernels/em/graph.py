@@ -50,7 +50,7 @@ def _with_room(table: np.ndarray, entries: int) -> np.ndarray:
 
 
 @njit(nogil=True, cache=True)
-def renumber(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
+def number_labels(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
     """Number the labels (Z, Y, X) from 1 as they appear, into int32 `dense`. Label 0 stays 0.
 
     Returns the hash table of (label, number), in which unused rows are zero.
@@ -194,7 +194,7 @@ def add_rows(totals: np.ndarray, targets: np.ndarray, rows: np.ndarray) -> None:
 
 
 @njit(nogil=True, cache=True)
-def enclosing_nodes(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+def outermost_cuts(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
     """For each node, the outermost node that alone cuts it off from the last node, or itself.
 
     The graph is in compressed rows: node n touches neighbours[starts[n] : starts[n + 1]].

@@ -3,7 +3,7 @@
 `mito` (N,) marks mitochondria. OVERLAP scores only edges from a mitochondrion to cytoplasm, and
 the other scorers only edges within cytoplasm. Equal scores go in order of their pair of nodes.
 
-Numba's disk cache does not notice edits to em_score.py or em_graph.py: clear __pycache__ after one.
+Numba's disk cache does not notice edits to score.py or graph.py: clear __pycache__ after one.
 """
 
 from heapq import heappop, heappush
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from jaxvessel_kernels.em_graph import SIZE, SUMS
-from jaxvessel_kernels.em_score import (
+from jaxvessel_kernels.em.graph import SIZE, SUMS
+from jaxvessel_kernels.em.score import (
     Forest,
     confidence,
     describe,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from jaxvessel_kernels.em_graph import BINS, OUTER, SIZE, SUMS
+from jaxvessel_kernels.em.graph import BINS, OUTER, SIZE, SUMS
 
 QUANTILES = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9)
 SUMMARY = 2 + len(QUANTILES)  # mean, deviation, quantiles

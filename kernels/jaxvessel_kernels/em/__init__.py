@@ -1,0 +1,1 @@
+"""Neuron segmentation: the watershed, the region graph, edge scores and the merge loops."""
