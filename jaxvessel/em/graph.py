@@ -10,10 +10,13 @@ from jaxvessel_kernels.em.graph import (
     SUMS,
     add_rows,
     look_up,
-    number_labels,
+    number_by_hash,
+    number_by_index,
     row_length,
     scan,
 )
+
+_MOST_INDEXED = 2**18  # a table with a place for each of so many labels stays in the cache
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class Graph:
 
 def renumber(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
     """Fill int32 `dense` with numbers from 0, and return uint64 ids with ids[dense] == labels."""
-    table = number_labels(labels.view(f"u{labels.itemsize}"), dense)
+    labels = labels.view(f"u{labels.itemsize}")
+    if (highest := int(labels.max())) <= min(labels.size, _MOST_INDEXED):
+        return number_by_index(labels, dense, highest)
+    table = number_by_hash(labels, dense)
     table = table[table[:, 0] != 0]
     ids = np.zeros(len(table) + 1, np.uint64)
     ids[table[:, 1]] = table[:, 0]

@@ -5,7 +5,7 @@ import pytest
 
 from jaxvessel.em import Volume, Work
 from jaxvessel.em.blocks import whole
-from jaxvessel.em.graph import build_graph, contract, relabel
+from jaxvessel.em.graph import build_graph, contract, relabel, renumber
 from jaxvessel.em.stages import region_graphs
 from jaxvessel_kernels.em.score import QUANTILES, SHAPE_FEATURES, SUMMARY, edge_features
 
@@ -58,6 +58,17 @@ def test_blocks_add_up_to_exactly_the_whole(shape, block):
     volume = Volume({"fragments": fragments, **channels})
     [summed] = region_graphs(volume, [whole(shape)], list(channels), Work(block), brief=False)
     assert list(rows_of(summed).items()) == list(rows_of(build_graph(fragments, channels)).items())
+
+
+@pytest.mark.parametrize("scale", [1, 2**40])
+@pytest.mark.parametrize("lowest", [0, 1])
+def test_small_and_large_labels_are_numbered_alike(scale, lowest):
+    labels = np.array([[[3, 3, lowest], [6, 2, 3]]]) * scale
+    dense = np.empty(labels.shape, np.int32)
+    ids = renumber(labels, dense)
+    assert dense.tolist() == [[[1, 1, 2 * lowest], [2 + lowest, 3 + lowest, 1]]]
+    assert ids[0] == 0
+    np.testing.assert_array_equal(ids[dense], labels)
 
 
 def test_contracted_nodes_are_those_of_the_relabelled_volume():

@@ -50,7 +50,7 @@ def _with_room(table: np.ndarray, entries: int) -> np.ndarray:
 
 
 @njit(nogil=True, cache=True)
-def number_labels(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
+def number_by_hash(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
     """Number the labels (Z, Y, X) from 1 as they appear, into int32 `dense`. Label 0 stays 0.
 
     Returns the hash table of (label, number), in which unused rows are zero.
@@ -73,6 +73,25 @@ def number_labels(labels: np.ndarray, dense: np.ndarray) -> np.ndarray:
                         number = int(np.int64(table[slot, 1]))
                 dense[z, y, x] = number
     return table
+
+
+@njit(nogil=True, cache=True)
+def number_by_index(labels: np.ndarray, dense: np.ndarray, highest: int) -> np.ndarray:
+    """Number labels of up to `highest` as `number_by_hash` does, and return each number's label.
+
+    With a place for every label there is no branch to mispredict at the end of each run.
+    """
+    numbers, ids = np.zeros(highest + 1, np.int32), np.zeros(highest + 1, np.uint64)
+    count = 0
+    for z in range(labels.shape[0]):
+        for y in range(labels.shape[1]):
+            for x in range(labels.shape[2]):
+                label = labels[z, y, x]
+                if numbers[label] == 0 and label != 0:
+                    count += 1
+                    numbers[label], ids[count] = count, label
+                dense[z, y, x] = numbers[label]
+    return ids[: count + 1]
 
 
 @njit(nogil=True, cache=True)
