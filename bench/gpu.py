@@ -7,49 +7,23 @@ Ray or imagecodecs.
 """
 
 import argparse
-import os
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from bench.harness import (
-    SIZES,
     apart,
     command,
-    index_path,
     machine,
     photographs,
     print_table,
 )
+from bench.parity import print_parity
 from bench.peers import cuda_network_rate
-from jaxvessel.fundus.index import Row, read_index
-from jaxvessel.io import read_mask
-from jaxvessel.metrics import confusion
 
 _COUNTS = {"DRIVE": 20_000, "HRF": 4_000}
-
-
-def masks(model: str, platform: str) -> list[np.ndarray]:
-    os.environ["JAX_PLATFORMS"] = platform
-    from jaxvessel import segment_batch
-
-    return [result.mask for result in segment_batch([row.image for row in test_rows()], model)]
-
-
-def test_rows() -> list[Row]:
-    return [r for r in read_index(index_path()) if r.split == "test" and r.dataset in SIZES]
-
-
-def pooled_dice(found: list[np.ndarray], dataset: str) -> float:
-    counts = [
-        confusion(mask, read_mask(row.vessels), read_mask(row.fov))
-        for mask, row in zip(found, test_rows(), strict=True)
-        if row.dataset == dataset and row.vessels and row.fov
-    ]
-    return sum(counts[1:], counts[0]).dice
 
 
 def device_rate(model: str, calls: int = 50) -> tuple[str, float]:
@@ -93,17 +67,7 @@ def main() -> None:
     args = parser.parse_args()
     print(machine(), end="\n\n")
 
-    with ThreadPoolExecutor() as pool:
-        ours, reference = pool.map(lambda p: apart(masks, args.model, p), [args.platform, "cpu"])
-    worst = min(confusion(a, b).dice for a, b in zip(ours, reference, strict=True))
-    print(
-        f"Lowest Dice against the CPU's mask, of {len(ours)} photographs: {worst:.5f}\n", flush=True
-    )
-
-    for dataset in SIZES:
-        change = pooled_dice(ours, dataset) - pooled_dice(reference, dataset)
-        print(f"Dice against {dataset}'s labels, less the CPU's: {change:+.5f}\n", flush=True)
-
+    print_parity(args.platform)
     print_table(
         ["`jaxvessel segment`, images a second", "Steady", "With start-up"],
         (
