@@ -16,10 +16,10 @@ from pathlib import Path
 
 from bench.em_data import data_path
 from jaxvessel.em.agglomerate import Policy
+from jaxvessel.em.files import open_volume
 from jaxvessel.em.model import EmModel
 from jaxvessel.em.network import Recipe, fit_network
 from jaxvessel.em.train import held_out_probabilities, train_policy
-from jaxvessel.em.volume import open_volume
 from jaxvessel.models import load_model, save_model
 
 CREDIT = "Janelia FlyEM's FIB-SEM of the fly medulla, 10 nm voxels, CC BY (Parag et al. 2015)"

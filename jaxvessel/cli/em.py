@@ -110,7 +110,7 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def _open(paths: list[str], args: argparse.Namespace, stack: ExitStack) -> list[Any]:
-    from jaxvessel.em.volume import open_volume
+    from jaxvessel.em.files import open_volume
 
     return [stack.enter_context(open_volume(path, _given(args, *_ROLES))) for path in paths]
 
@@ -118,15 +118,13 @@ def _open(paths: list[str], args: argparse.Namespace, stack: ExitStack) -> list[
 def _model(args: argparse.Namespace) -> Any:
     from jaxvessel.em.model import load_em_model
 
-    model = load_em_model(args.model, args.axes)
-    if args.boundary not in (None, "none"):
-        model = model.without_network()
+    model = load_em_model(args.model, args.axes).for_sources(_given(args, *_ROLES))
     return model.with_policy(**_given(args, "threshold", "order", "context", "inclusions"))
 
 
 def _train(args: argparse.Namespace) -> int:
+    from jaxvessel.em.files import SUFFIXES, check_sources
     from jaxvessel.em.train import train_model
-    from jaxvessel.em.volume import SUFFIXES, check_sources
 
     check_sources(_given(args, *_ROLES), args.volumes + args.pixels_from)
     if args.out.is_dir() or args.out.suffix.lower() in SUFFIXES:
@@ -169,7 +167,7 @@ def _segment(args: argparse.Namespace) -> int:
 
 def _evaluate(args: argparse.Namespace) -> int:
     from jaxvessel.em.evaluate import evaluate_model
-    from jaxvessel.em.volume import check_sources
+    from jaxvessel.em.files import check_sources
 
     check_sources(_given(args, *_ROLES), args.volumes)
     model = _model(args)

@@ -1,4 +1,5 @@
 from .evaluate import evaluate_model as evaluate_model
+from .files import open_volume as open_volume
 from .metrics import score as score
 from .model import EmModel as EmModel
 from .model import load_em_model as load_em_model
@@ -7,4 +8,3 @@ from .stages import Work as Work
 from .task import segment_volumes as segment_volumes
 from .train import train_model as train_model
 from .volume import Volume as Volume
-from .volume import open_volume as open_volume

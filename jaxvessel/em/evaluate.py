@@ -2,10 +2,9 @@
 
 import csv
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -18,12 +17,12 @@ from jaxvessel.em.learn import THRESHOLDS, LabelledGraph, labelled_graphs
 from jaxvessel.em.model import EmModel, load_em_model
 from jaxvessel.em.segment import prepare
 from jaxvessel.em.stages import Work, region_graphs
-from jaxvessel.em.volume import Volume, as_volume
+from jaxvessel.em.volume import Volume, VolumeLike, as_volumes
 from jaxvessel.errors import UsageError
 
 
 def evaluate_model(
-    volumes: Sequence[Volume | Mapping[str, Any]],
+    volumes: VolumeLike | Sequence[VolumeLike],
     model: str | os.PathLike[str] | EmModel,
     out: str | os.PathLike[str] | None = None,
 ) -> dict[float, metrics.Scores]:
@@ -33,7 +32,7 @@ def evaluate_model(
         out: A folder for scores.csv, curves.png, confidences.png, and overlay.png, which shows
             the middle of the first volume at the model's threshold.
     """
-    model, given, work = load_em_model(model), [as_volume(v) for v in volumes], Work()
+    model, given, work = load_em_model(model), as_volumes(volumes), Work()
     if not given:
         raise UsageError("there is no volume to evaluate on")
     for volume in given:

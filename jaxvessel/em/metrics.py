@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxvessel.errors import InputError
 
@@ -30,9 +31,9 @@ class Scores(NamedTuple):
     rand_split: float  # the share that is wrongly separated
 
 
-def score(segments: np.ndarray, truth: np.ndarray) -> Scores:
+def score(segments: ArrayLike, truth: ArrayLike) -> Scores:
     """Score one integer array against another of the same shape."""
-    return score_overlaps(overlaps(segments, truth))
+    return score_overlaps(overlaps(np.asarray(segments), np.asarray(truth)))
 
 
 def overlaps(segments: np.ndarray, truth: np.ndarray) -> Overlaps:

@@ -1,6 +1,7 @@
 """An EM model: a merge policy, perhaps a pixel network, and what they expect of a volume."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -76,6 +77,10 @@ class EmModel:
     def without_network(self) -> "EmModel":
         """The model for volumes that bring their own probabilities."""
         return replace(self, network=None)
+
+    def for_sources(self, sources: Mapping[str, str]) -> "EmModel":
+        """The model without its network if the user has named a source for `boundary`."""
+        return self if sources.get("boundary", "none") == "none" else self.without_network()
 
     def to_file(self) -> Model:
         policy, forest = self.policy, self.policy.forest

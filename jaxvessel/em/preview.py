@@ -2,12 +2,14 @@
 
 import io
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from jaxvessel.archive import Result
 from jaxvessel.em.blocks import middle_section
-from jaxvessel.em.volume import open_volume, to_levels
+from jaxvessel.em.files import open_volume
+from jaxvessel.em.volume import to_levels
 from jaxvessel.errors import InputError, require
 
 _MOST_VOXELS = 2**31  # the file of labels is read whole
@@ -19,12 +21,18 @@ def preview(result: Result, read: Callable[[str], bytes]) -> tuple[np.ndarray, n
         raise InputError(f"{result.name}: too large to preview")
     with require("h5py", "em").File(io.BytesIO(read(f"segments/{result.name}.h5"))) as file:
         segments = file["segments"]
-        box = middle_section((1, *segments.shape)[-3:])
+        shape = (1, *segments.shape)[-3:]
+        box = middle_section(shape)
         labels = segments[box[-segments.ndim :]]
     labels = labels.reshape(labels.shape[-2:])
-    with result.input.local_path() as path, open_volume(path, name=result.name) as volume:
+    # The labels are worth showing even if the input has gone, or was read under other keys.
+    with (
+        suppress(InputError, OSError),
+        result.input.local_path() as path,
+        open_volume(path) as volume,
+    ):
         for role in ("raw", "boundary"):
-            if role in volume:
+            if role in volume and volume.shape == shape:
                 values = volume.read_stored(role, box)[0]
                 low, high = float(values.min()), float(values.max())
                 return to_levels(values, low, high if high > low else low + 1), labels

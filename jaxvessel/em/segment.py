@@ -1,7 +1,6 @@
 """From a volume to neuron labels."""
 
 import os
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from jaxvessel.em.blocks import regions, tile
 from jaxvessel.em.graph import relabel
 from jaxvessel.em.model import EmModel, load_em_model
 from jaxvessel.em.stages import Work, add_fragments, add_probabilities, region_graphs, write
-from jaxvessel.em.volume import Volume, as_volume
+from jaxvessel.em.volume import Volume, VolumeLike, as_volume
 
 
 class Segmentation(NamedTuple):
@@ -44,7 +43,7 @@ def prepare(volume: Volume, model: EmModel, work: Work) -> Volume:
 
 
 def segment_volume(
-    volume: Volume | Mapping[str, Any],
+    volume: VolumeLike,
     model: str | os.PathLike[str] | EmModel,
     *,
     work: Work | None = None,

@@ -15,18 +15,11 @@ from typing import Any
 from jaxvessel.archive import Column, Input, Output, Summary, Task, run_archive
 from jaxvessel.archive.spread import worker_map
 from jaxvessel.em.blocks import WHOLE_VOXELS
+from jaxvessel.em.files import ZARR, check_sources, is_folder, open_volume, split_source
 from jaxvessel.em.model import EmModel, load_em_model
 from jaxvessel.em.segment import Segmentation, segment_volume
 from jaxvessel.em.stages import Work
-from jaxvessel.em.volume import (
-    ROLES,
-    ZARR,
-    Volume,
-    check_sources,
-    is_folder,
-    open_volume,
-    split_source,
-)
+from jaxvessel.em.volume import ROLES, Volume
 from jaxvessel.errors import UsageError, require
 
 _VOLUMES_AT_ONCE = 4  # each spreads its blocks over all cores, and holds as many in memory
@@ -167,7 +160,8 @@ def segment_volumes(
 
     Args:
         model: A trained model, its file or its shipped name, or "mean".
-        sources: Where arrays are that do not go by their own names; see `open_volume`.
+        sources: Where arrays are that do not go by their own names; see `open_volume`. One for
+            `boundary` takes the place of the model's network.
         block: Sides (z, y, x) of the blocks. With `ray`, volumes are then done one at a time and
             their blocks are spread over the cluster; otherwise whole volumes are.
         keep: Also store the probabilities and fragments that were computed.
@@ -176,13 +170,14 @@ def segment_volumes(
     """
     require("h5py", "em")
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    check_sources(sources or {}, paths)
+    sources = dict(sources or {})
+    check_sources(sources, paths)
     if scratch and not Path(scratch).is_dir():
         raise UsageError(f"{scratch}: no such folder")
     sides = Work(tuple(block)).block if block else None
     task = NeuronTask(
-        load_em_model(model),
-        dict(sources or {}),
+        load_em_model(model).for_sources(sources),
+        sources,
         sides,
         keep,
         os.fspath(scratch) if scratch else None,

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from jaxvessel.em.blocks import folds, regions, tile, whole
 from jaxvessel.em.learn import EPOCHS, choose_policy, fit_policy, labelled_graphs
 from jaxvessel.em.model import EmModel, load_em_model, raw_type
 from jaxvessel.em.stages import Work, add_fragments, add_probabilities
-from jaxvessel.em.volume import Volume, as_volume
+from jaxvessel.em.volume import Volume, VolumeLike, as_volumes
 from jaxvessel.errors import UsageError
 from jaxvessel.models import Model
 
@@ -20,7 +20,7 @@ POLICY_FOLDS = 3
 _LEAST_SIDE_PX = 12
 _log = logging.getLogger(__name__)
 
-Volumes = Sequence[Volume | Mapping[str, Any]]
+Volumes = VolumeLike | Sequence[VolumeLike]
 
 
 def train_model(
@@ -35,8 +35,11 @@ def train_model(
     seed: int = 0,
     network_from: str | os.PathLike[str] | EmModel | None = None,
     pixel_volumes: Volumes = (),
-    checkpoints: Path | None = None,
-    **recipe: Any,
+    checkpoints: str | os.PathLike[str] | None = None,
+    steps: int | None = None,
+    isotropic: bool = False,
+    crops: tuple[int, int] | None = None,
+    shape: dict[str, Any] | None = None,
 ) -> EmModel:
     """Train on volumes that have `neurons`.
 
@@ -58,9 +61,9 @@ def train_model(
         network_from: An EM model whose network is used. It should not have seen these volumes.
         pixel_volumes: Train the network on these alone, and keep `volumes` for the policy.
         checkpoints: A folder in which the networks' training is saved, and from which it resumes.
-        recipe: `steps`, `isotropic` and the other fields of `jaxvessel.em.network.Recipe`.
+        steps, isotropic, crops, shape: For the networks; see `jaxvessel.em.network.Recipe`.
     """
-    given, for_pixels = [as_volume(v) for v in volumes], [as_volume(v) for v in pixel_volumes]
+    given, for_pixels = as_volumes(volumes), as_volumes(pixel_volumes)
     if not given or axes not in (2, 3) or epochs < 0 or not 0 <= seed < 2**32:
         raise UsageError("training needs a volume, 2 or 3 axes, and epochs and a seed from 0 up")
     if network_from and for_pixels:
@@ -68,6 +71,8 @@ def train_model(
     inclusions = axes == 3 if inclusions is None else inclusions
     policy = Policy(0.5 if threshold is None else threshold, order or "delayed", False, inclusions)
     learns_pixels = not network_from and bool(for_pixels or not any("boundary" in v for v in given))
+    recipe: dict[str, Any] = {"isotropic": isotropic, "crops": crops, "shape": shape}
+    recipe |= {} if steps is None else {"steps": steps}
     if any(recipe.values()) and not learns_pixels:
         raise UsageError(
             "options for training a network were given, but none is trained beside --network or "
@@ -163,7 +168,10 @@ def train_policy(
 
 
 def _fit_networks(
-    volumes: list[Volume], recipe: dict[str, Any], cross_fit: bool, checkpoints: Path | None
+    volumes: list[Volume],
+    recipe: dict[str, Any],
+    cross_fit: bool,
+    checkpoints: str | os.PathLike[str] | None,
 ) -> list[Model]:
     """The network that sees everything and then, to cross-fit, one that leaves out each part."""
     from jaxvessel.em.network import NETWORK_FOLDS, Recipe, fit_network
@@ -172,7 +180,7 @@ def _fit_networks(
     turns = [None, *range(NETWORK_FOLDS * cross_fit)]
     for number, leave_out in enumerate(turns, 1):
         _log.info("Training network %d of %d", number, len(turns))
-        checkpoint = checkpoints and checkpoints / f"network-{number}.safetensors"
+        checkpoint = Path(checkpoints, f"network-{number}.safetensors") if checkpoints else None
         networks.append(
             fit_network(volumes, Recipe(**recipe), leave_out=leave_out, checkpoint=checkpoint)
         )

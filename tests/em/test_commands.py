@@ -12,8 +12,10 @@ import zarr
 from jaxvessel import InputError
 from jaxvessel.archive import read_results
 from jaxvessel.cli import main
-from jaxvessel.em import open_volume, segment_volume
+from jaxvessel.em import EmModel, open_volume, score, segment_volume, segment_volumes
+from jaxvessel.em.agglomerate import Policy
 from jaxvessel.em.preview import preview
+from jaxvessel.models import Model
 
 SHAPE = (12, 30, 36)
 
@@ -126,6 +128,63 @@ def test_arrays_from_other_keys_files_and_folders(tissue, save, model, tmp_path,
     assert em("segment", tmp_path / "in/a.tif", *options) == 0
     assert "1 finished before" in capsys.readouterr().out
     assert em("segment", tmp_path / "in/a.tif", *options, "--threshold", 0.01) == 2
+
+
+def test_a_named_boundary_outranks_the_network_in_the_library_too(tissue, save, tmp_path):
+    boundary = tissue(SHAPE)["boundary"]
+    model = EmModel(Policy(), network=Model({"name": "unet"}, {}, {"outputs": ["boundary"]}))
+    path, out = save("a.h5", {"maps": boundary}), tmp_path / "out"
+    assert segment_volumes(path, out, model, sources={"boundary": "maps"}).failed == 0
+    expected = segment_volume({"boundary": boundary}, "mean").segments
+    np.testing.assert_array_equal(stored(out, "a.h5")["segments"], expected)
+
+
+@pytest.mark.parametrize("kind", ["h5", "tif"])
+def test_segmenting_finds_the_same_namesake_as_training(tissue, save, tmp_path, kind):
+    volume, out = tissue(SHAPE), tmp_path / "out"
+    path = save("in/a.h5", {"boundary": volume["boundary"]})
+    (tmp_path / "truth").mkdir()
+    if kind == "h5":
+        save("truth/a.h5", {"neurons": volume["neurons"]})
+    else:
+        tifffile.imwrite(tmp_path / "truth/a.tif", volume["neurons"])
+    sources = {"neurons": f"{tmp_path}/truth/"}
+    with open_volume(path, sources) as opened:
+        expected = segment_volume(opened, "mean").scores.vi
+    segment_volumes(tmp_path / "in", out, "mean", sources=sources)
+    (tmp_path / "list.csv").write_text(f"path,neurons\nin/a.h5,truth/a.{kind}\n")
+    segment_volumes(tmp_path / "list.csv", tmp_path / "listed", "mean")
+    for row in rows(out)["a.h5"], rows(tmp_path / "listed")["in/a.h5"]:
+        assert float(row["vi"]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_two_volumes_of_one_name_never_share_their_truth(tissue, save, tmp_path, capsys):
+    paths = [save(f"{seed}/a.h5", tissue(SHAPE, seed)) for seed in (1, 2)]
+    save("truth/a.h5", tissue(SHAPE, 1))
+    assert em("train", *paths, "-o", tmp_path / "model", "--neurons", f"{tmp_path}/truth/") == 2
+    assert "several volumes are named a.h5" in capsys.readouterr().err
+
+
+def test_a_missing_key_is_answered_with_the_full_keys_that_there_are(save):
+    path = save("a.h5", {"raw/s0": np.ones((3, 3)), "volumes/labels/ids": np.ones((3, 3))})
+    with (
+        pytest.raises(InputError, match=r"'raw', but raw/s0, volumes/labels/ids$"),
+        open_volume(path),
+    ):
+        pass
+
+
+def test_labels_are_previewed_and_scored_without_their_input(tissue, save, tmp_path):
+    path, out = save("a.h5", {"maps": tissue(SHAPE)["boundary"]}), tmp_path / "out"
+    segment_volumes(path, out, "mean", sources={"boundary": "maps"})
+    expected = stored(out, "a.h5")["segments"]
+    for change in (lambda: None, lambda: save("a.h5", {"raw": np.ones((2, 3, 4))}), path.unlink):
+        change()
+        pixels, labels = preview(next(read_results(out)), lambda name: (out / name).read_bytes())
+        np.testing.assert_array_equal(labels, expected[5])
+        np.testing.assert_array_equal(pixels, np.full(labels.shape, 128))
+    with h5py.File(out / "segments/a.h5.h5") as file:
+        assert score(file["segments"], expected).vi == 0
 
 
 @pytest.mark.parametrize(("shape", "flags"), [(SHAPE, []), ((50, 60), ["--2d"])])

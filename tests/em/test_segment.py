@@ -74,6 +74,7 @@ def with_last(array, value):
         ({"fragments": np.ones(SHAPE)}, "fragments is float64; expected integers"),
         ({"fragments": np.ones(SHAPE[::-1], int)}, r"shapes differ.*fragments \(41, 30, 20\)"),
         ({"raw": np.ones(SHAPE, np.uint16)}, "raw is uint16, but the model knows uint8"),
+        ({"raw": "raw.tif"}, "raw is of type str; expected an array"),
         ({"raw": None}, "needs raw, but has only boundary"),
         ({"membrane": np.ones(SHAPE)}, "expected arrays named"),
     ],
@@ -82,6 +83,12 @@ def test_bad_input_is_refused_before_any_block_is_computed(tissue, model, change
     volume = {role: a for role, a in (tissue(SHAPE) | change).items() if a is not None}
     with pytest.raises(InputError, match=cause):
         segment_volume(volume, model, work=Work((8, 8, 8), map=pytest.fail))
+
+
+@pytest.mark.parametrize("volume", ["test.h5", np.zeros(SHAPE)])
+def test_a_path_or_a_bare_array_is_told_what_a_volume_is(volume):
+    with pytest.raises(UsageError, match=r"arrays by role.*`open_volume`"):
+        segment_volume(volume, "mean")
 
 
 def test_dimensions_must_agree_with_the_model(tissue, model):

@@ -6,6 +6,7 @@ import pytest
 from jaxvessel import InputError, UsageError
 from jaxvessel.em import (
     Volume,
+    evaluate_model,
     learn,
     load_em_model,
     open_volume,
@@ -58,6 +59,13 @@ def test_the_seed_settles_the_forest(tissue):
     models = [train_model([tissue(SHAPE)], epochs=2, threshold=0.5, seed=s) for s in (0, 0, 1)]
     first, again, other = (model.to_file().weights["forest.cuts"].tobytes() for model in models)
     assert first == again != other
+
+
+def test_one_volume_needs_no_list(tissue):
+    volume = tissue(SHAPE)
+    model = train_model(volume, epochs=0)
+    assert model == train_model([volume], epochs=0)
+    assert evaluate_model(volume, model) == evaluate_model([volume], model)
 
 
 def test_the_threshold_follows_the_data(tissue):
