@@ -8,7 +8,8 @@ from jaxvessel.choroid.agreement import (
 )
 from jaxvessel.choroid.analyse import Choroid, segment_choroid
 from jaxvessel.choroid.curves import Boundaries
-from jaxvessel.choroid.evaluate import Evaluation, evaluate_tracings
+from jaxvessel.choroid.evaluate import evaluate_tracings
+from jaxvessel.choroid.evaluation import Evaluation
 from jaxvessel.choroid.phantom import Phantom, make_phantom
 from jaxvessel.choroid.pictures import overlay, thickness_map
 from jaxvessel.choroid.read import read_scan

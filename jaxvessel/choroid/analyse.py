@@ -13,6 +13,7 @@ from jaxvessel.choroid.measure import Measurer
 from jaxvessel.choroid.read import read_scan
 from jaxvessel.choroid.scan import STAGES, Options, Scan
 from jaxvessel.choroid.vascularity import lumen_mask
+from jaxvessel.cores import usable_cores
 from jaxvessel.errors import InputError
 
 _SIZE_LIMITS_UM = {"deep": (500, 16_000), "wide": (1_000, 32_000)}
@@ -43,8 +44,7 @@ def segment_choroid(source: Any, **options: Any) -> Choroid:
 
 
 def analyse(scan: Scan, options: Options, cores: int | None = None) -> Choroid:
-    from jaxvessel.choroid.boundaries import find_boundaries
-    from jaxvessel.cores import usable_cores
+    from jaxvessel.choroid.boundaries import find_boundaries  # This alone needs JAX.
 
     threads = min(cores or usable_cores(), 8)
     scan = options.applied_to(scan)

@@ -2,9 +2,7 @@
 
 import io
 import os
-import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +14,11 @@ from jaxvessel.archive import Input
 from jaxvessel.archive.entry import Entry
 from jaxvessel.archive.listing import natural_order
 from jaxvessel.choroid import vendors
+from jaxvessel.choroid.folders import check_numbering, heyex_export, slices_among
 from jaxvessel.choroid.scan import Scan, layout
 from jaxvessel.errors import InputError
-from jaxvessel.io import MAX_STACK_PIXELS, SUFFIXES, as_pixels, read_stack
+from jaxvessel.io import MAX_STACK_PIXELS, as_pixels, read_stack
 
-_MAY_HOLD_STACKS = (".tif", ".tiff", ".dcm", ".dicom")
-_LARGEST_SLICE_BYTES = 2**24
 _UNREAD = (".img", ".oct", ".fds", ".sdb", ".mat", ".mhd", ".nii", ".avi", ".pdf")
 
 
@@ -59,43 +56,6 @@ def _from_array(array: np.ndarray) -> Scan:
     if array.dtype != np.uint8:  # As one picture, so that all the B-scans share a grey scale
         array = as_pixels(array.reshape(-1, array.shape[2])).reshape(array.shape)
     return Scan(np.ascontiguousarray(array))
-
-
-def heyex_export(files: Mapping[str, Input]) -> list[str]:
-    """A folder's one HEYEX XML file and then its pictures; nothing if it is no such export."""
-    xml = [name for name in files if name.lower().endswith(".xml")]
-    try:
-        if len(xml) == 1 and vendors.is_heyex_xml(files[xml[0]].read()):
-            return xml + [name for name in files if name.lower().endswith(SUFFIXES)]
-    except InputError:
-        pass  # The file will get its own row, with the cause.
-    return []
-
-
-def slices_among(files: Mapping[str, Input], *, forced: bool) -> list[str]:
-    """The largest set of a folder's pictures whose names differ in one number, in order.
-
-    If `forced` and there is no such set, every picture.
-    """
-    pictures = [name for name in files if name.lower().endswith(SUFFIXES)]
-    families = defaultdict(list)
-    for name in pictures:
-        for number in re.finditer(r"\d+", name):
-            families[name[: number.start()].lower(), name[number.end() :].lower()].append(name)
-    # Of equal families the later wins: the last number in a name is the likeliest to count slices.
-    family = max(reversed(families.values()), key=len, default=[])
-    if forced and len(family) <= max(len(pictures) // 2, 1):
-        family = pictures
-    return family if len(family) > 1 and not _is_stack(files[family[0]]) else []
-
-
-def _is_stack(file: Input) -> bool:
-    if not file.name.lower().endswith(_MAY_HOLD_STACKS):
-        return False
-    try:
-        return file.entry.size > _LARGEST_SLICE_BYTES or len(read_stack(file.read()).pixels) > 1
-    except InputError:
-        return False
 
 
 def read_input(item: Input, series: int | None = None) -> Scan:
@@ -179,24 +139,8 @@ def _read_slices(name: str, parts: Sequence[Input]) -> Scan:
                 f"not 1 of {shape[1]}x{shape[0]}. For separate scans, use --no-slices"
             )
         pixels[i] = found[0]
-    if gap := _gap_in_numbers([part.name.rpartition("/")[2] for part in parts]):
-        raise InputError(
-            f"{name}: a slice is missing after {gap}, which would make the volume wrong. "
-            "For separate scans, use --no-slices"
-        )
+    check_numbering(name, [part.name.rpartition("/")[2] for part in parts])
     return replace(first, pixels=pixels)
-
-
-def _gap_in_numbers(names: list[str]) -> str | None:
-    """The name after which a numbering skips, if the names differ in just one number."""
-    if len({re.sub(r"\d+", "0", name.lower()) for name in names}) > 1:
-        return None
-    numbers = np.array([[float(n) for n in re.findall(r"\d+", name)] for name in names])
-    steps = np.diff(numbers, axis=0)
-    steps = steps[:, steps.any(0)]
-    if steps.shape[1] != 1 or steps.max() == steps.min():
-        return None
-    return names[steps.argmax()]
 
 
 def _grey(frames: np.ndarray, name: str) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxvessel.errors import UsageError
+from jaxvessel.errors import InputError, UsageError
 
 STAGES = ("hessian", "voting", "ssim", "neighbours")
 PATTERNS = ("line", "circle", "radial", "raster")
@@ -32,6 +32,13 @@ class Scan:
     name: str = "array"
     notes: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.pixels.dtype != np.uint8 or self.pixels.ndim != 3 or not self.pixels.size:
+            raise InputError(
+                f"{self.name}: expected uint8 (scans, rows, columns) with some pixels, "
+                f"not {self.pixels.dtype} {self.pixels.shape}"
+            )
+
     @property
     def is_raster(self) -> bool:
         """Whether the B-scans are parallel and evenly spaced."""
@@ -52,8 +59,10 @@ class Options:
     min_coverage: float = 0.75
 
     def __post_init__(self) -> None:
+        if isinstance(self.without, str):
+            object.__setattr__(self, "without", (self.without,))
         if self.spacing_um is not None:
-            if len(self.spacing_um) not in (2, 3):
+            if np.shape(self.spacing_um) not in ((2,), (3,)):
                 raise UsageError("give the spacing as AXIAL LATERAL [BETWEEN_SCANS], in microns")
             for value, (axis, limits) in zip(
                 self.spacing_um, SPACING_LIMITS_UM.items(), strict=False
@@ -69,7 +78,7 @@ class Options:
         for stage in self.without:
             _check_choice("stage", stage, STAGES)
         if self.fovea is not None and not (
-            len(self.fovea) in (1, 2) and all(0 <= n < 1e9 for n in self.fovea)
+            np.shape(self.fovea) in ((1,), (2,)) and all(0 <= n < 1e9 for n in self.fovea)
         ):
             raise UsageError("give the fovea as COLUMN [SCAN], counting from 0")
         if not 0 <= self.min_coverage <= 1:

@@ -11,9 +11,11 @@ from jaxvessel.archive import Column, Input, Output, Summary, Task, run_archive
 from jaxvessel.choroid.analyse import Choroid, analyse
 from jaxvessel.choroid.columns import COLUMNS
 from jaxvessel.choroid.curves import shown_scan
+from jaxvessel.choroid.folders import heyex_export, slices_among
 from jaxvessel.choroid.pictures import overlay, thickness_map
-from jaxvessel.choroid.read import heyex_export, read_input, slices_among
+from jaxvessel.choroid.read import read_input
 from jaxvessel.choroid.scan import EYES, Options
+from jaxvessel.choroid.tables import rows_to_csv
 from jaxvessel.errors import InputError, UsageError
 from jaxvessel.io import encode_png
 from jaxvessel.io.tables import cell, parse_number
@@ -118,7 +120,9 @@ def _files(choroid: Choroid, name: str, all_overlays: bool) -> dict[str, bytes]:
                 (mask * np.uint8(255) for mask in masks), masks.shape
             )
     if scans > 1:
-        files[f"scans/{name}.csv"] = _table_of_scans(choroid)
+        files[f"scans/{name}.csv"] = rows_to_csv(
+            [{"scan": i} | choroid.measurer.region(i) for i in range(scans)], "scan"
+        )
         if all_overlays:
             pages = (overlay(choroid, i) for i in range(scans))
             files[f"overlays/{name}.tif"] = _tiff(pages, (*choroid.mask.shape, 3))
@@ -141,10 +145,3 @@ def _tiff(pages: Iterable[np.ndarray], shape: tuple[int, ...]) -> bytes:
         maxworkers=1,
     )
     return file.getvalue()
-
-
-def _table_of_scans(choroid: Choroid) -> bytes:
-    rows = [{"scan": i} | choroid.measurer.region(i) for i in range(len(choroid.mask))]
-    lines = [",".join(rows[0])]
-    lines += [",".join(f"{v:.6g}" if np.isfinite(v) else "" for v in row.values()) for row in rows]
-    return "\n".join([*lines, ""]).encode()

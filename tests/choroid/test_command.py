@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tifffile
 
+from jaxvessel import InputError
 from jaxvessel.choroid import Boundaries, Options, choroid_archive, evaluate_tracings
 from jaxvessel.choroid.columns import COLUMNS
 from jaxvessel.choroid.task import ChoroidTask
@@ -130,6 +131,18 @@ def test_evaluate_scores_tracings_of_either_form(mixed, raster, tmp_path, capsys
     auto, ref = evaluate_tracings(index, mixed / "out").inputs
     assert auto["outer_bias"] == pytest.approx(-5 * 3.87, abs=2)
     assert ref["outer_bias"] == pytest.approx(-2 * 3.87, abs=0.1)
+
+
+def test_a_tracing_that_is_not_in_rows_is_not_scored(mixed, line, tmp_path):
+    (index := tmp_path / "index.csv").write_text("input,manual1\nline.png,a.csv\n")
+    inner, outer = line.inner.copy(), line.outer.copy()
+    (tmp_path / "a.csv").write_bytes(Boundaries(inner, outer).to_csv())
+    assert evaluate_tracings(index, mixed / "out").inputs[0]["dice"] > 0.95
+    inner[0, :50] = outer[0, :50] = -1
+    for wrong in Boundaries(inner, outer), Boundaries(3.87 * line.inner, 3.87 * line.outer):
+        (tmp_path / "a.csv").write_bytes(wrong.to_csv())
+        with pytest.raises(InputError, match=r"no input could be scored.*run from 0 to 495"):
+            evaluate_tracings(index, mixed / "out")
 
 
 def test_the_docs_examples_run_and_name_every_column(tmp_path, monkeypatch):

@@ -113,6 +113,8 @@ def test_lumens_are_niblacks():
         {"spacing_um": (0.0039, 0.0115)},
         {"spacing_um": (4,)},
         {"spacing_um": (4, float("nan"))},
+        {"spacing_um": 4},
+        {"fovea": 100},
         {"eye": "both"},
         {"without": ["all"]},
         {"fovea": [-1]},
@@ -123,6 +125,10 @@ def test_lumens_are_niblacks():
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError):
         Options(**options)
+
+
+def test_one_stage_needs_no_list():
+    assert Options(without="ssim") == Options(without=("ssim",))
 
 
 def test_the_users_spacing_outranks_the_files_and_says_so():

@@ -6,7 +6,7 @@ import pytest
 import tifffile
 
 from jaxvessel import InputError
-from jaxvessel.choroid import read_scan
+from jaxvessel.choroid import Scan, read_scan
 
 PIXELS = np.random.default_rng(0).integers(20, 256, size=(3, 12, 16), dtype=np.uint8)
 STAR = [(4 - np.cos(a), 4 - np.sin(a), 4 + np.cos(a), 4 + np.sin(a)) for a in (0, 1, 2)]
@@ -160,6 +160,31 @@ def test_slices_come_in_natural_order_and_none_may_be_missing(tmp_path):
     cv2.imwrite(tmp_path / "eye2_12_v1.png", PIXELS[0, :5])
     with pytest.raises(InputError, match=r"eye2_12_v1.png: .*16x5"):
         read_scan(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["{eye}_{slice}.png", "visit{visit}_{slice:03}.png"])
+def test_two_volumes_in_one_folder_are_not_joined(tmp_path, name):
+    for visit, eye in enumerate(["od", "os"]):
+        for i, scan in enumerate(PIXELS):
+            cv2.imwrite(tmp_path / name.format(eye=eye, visit=visit, slice=i), scan)
+    with pytest.raises(InputError, match=r"0\.png and .*0\.png seem to begin two volumes"):
+        read_scan(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names", ["abcdef", ["10_57", "10_58", "10_59", "11_00", "11_01", "11_02"]]
+)
+def test_slices_need_no_single_numbering(tmp_path, names):
+    pixels = np.concatenate([PIXELS, PIXELS[::-1]])
+    for name, scan in zip(names, pixels, strict=True):
+        cv2.imwrite(tmp_path / f"{name}.png", scan)
+    np.testing.assert_array_equal(read_scan(tmp_path).pixels, pixels)
+
+
+@pytest.mark.parametrize("pixels", [PIXELS / 255, PIXELS[0], PIXELS[:0]])
+def test_a_scan_is_a_stack_of_bytes(pixels):
+    with pytest.raises(InputError, match=r"expected uint8 \(scans, rows, columns\)"):
+        Scan(pixels)
 
 
 def test_bad_files_are_refused_with_their_name_and_the_cause(tmp_path, vol_bytes):
