@@ -15,6 +15,9 @@ _MASK, _DISC = (0, 255, 255), (255, 255, 0)
 _OPACITY = 0.8
 # Tasks whose inputs are not plain images name a `preview(result, read) -> (pixels, labels)`.
 _PREVIEWS = {"choroid": "jaxvessel.choroid.preview", "em": "jaxvessel.em.preview"}
+# Tasks whose pictures may carry a patient's name give a `shareable(pixels) -> mask`.
+_SHAREABLE = {"segment": "jaxvessel.fundus.preview"}
+_BLURRED_PX = 32  # across a whole picture: enough to tell an eye from a form, not to read it
 
 Reader = Callable[[str], bytes]
 
@@ -27,12 +30,12 @@ def thumbnails(task: str, result: Result, read: Reader) -> tuple[list[bytes], st
             pixels, labels = import_module(module).preview(result, read)
             plain = _shrink(np.broadcast_to(io.as_pixels(pixels), (*labels.shape, 3)))
             return [_jpeg(plain), _jpeg(_with_labels(plain, labels))], ""
-        return _of_image(result, read)
+        return _of_image(task, result, read)
     except (InputError, UsageError, OSError) as error:
         return [], f"No picture: {error}"
 
 
-def _of_image(result: Result, read: Reader) -> tuple[list[bytes], str]:
+def _of_image(task: str, result: Result, read: Reader) -> tuple[list[bytes], str]:
     paths = {path.split("/")[0]: path for path in result.files}
     kinds = [kind for kind in ("av" if "av" in paths else "masks", "disc") if kind in paths]
     layers = {kind: io.read_image(read(paths[kind]), name=paths[kind]).pixels for kind in kinds}
@@ -46,7 +49,13 @@ def _of_image(result: Result, read: Reader) -> tuple[list[bytes], str]:
         if shape is None:
             raise
         pixels, note = np.zeros((*shape, 1), np.uint8), f"Shown without its input: {error}"
-    plain = drawn = _shrink(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+    plain = _shrink(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+    if result.reason:  # it could be anything, such as a scanned consent form
+        plain = _blurred(plain)
+    elif task in _SHAREABLE:
+        sharp = import_module(_SHAREABLE[task]).shareable(plain)
+        plain = np.where(sharp[..., None], plain, _blurred(plain * ~sharp[..., None]))
+    drawn = plain
     for kind, layer in layers.items():
         cover = _resize(layer.max(-1), plain)
         if kind == "disc":
@@ -85,8 +94,13 @@ def _blend(
     return (under * (1 - share) + np.asarray(colour) * share).astype(np.uint8)
 
 
-def _shrink(pixels: np.ndarray) -> np.ndarray:
-    scale = SIDE_PX / max(pixels.shape[:2])
+def _blurred(pixels: np.ndarray) -> np.ndarray:
+    coarse = _shrink(pixels, _BLURRED_PX)
+    return cv2.resize(coarse, pixels.shape[1::-1], interpolation=cv2.INTER_CUBIC)
+
+
+def _shrink(pixels: np.ndarray, side_px: int = SIDE_PX) -> np.ndarray:
+    scale = side_px / max(pixels.shape[:2])
     size = [max(1, round(side * scale)) for side in pixels.shape[1::-1]]
     return cv2.resize(np.ascontiguousarray(pixels), size, interpolation=cv2.INTER_AREA)
 

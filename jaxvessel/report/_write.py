@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxvessel.archive import Result, read_record, read_results, storage
 from jaxvessel.errors import UsageError
-from jaxvessel.models.file import replace_file
+from jaxvessel.files import replace_file
 from jaxvessel.report._html import Markup, card, figure, histogram, number, share, table, tag
 from jaxvessel.report._pictures import thumbnails
 from jaxvessel.report._survey import Survey, take_survey, worst
@@ -147,7 +147,7 @@ def _galleries(
     leads = {
         "Worst": f"Lowest {by} first." if by else "The most unusual values first.",
         "Random": f"Drawn from all that are ok, with seed {seed}.",
-        "Refused": "Failed inputs that can be shown.",
+        "Refused": "Failed inputs that can be shown, blurred in case they carry a name.",
     }
     switch = tag("input", type="checkbox", id="overlays", checked="")
     hint = tag("small", " Click a picture to enlarge it.")

@@ -1,14 +1,18 @@
+import base64
 import os
+import re
 import shutil
 
+import cv2
 import fsspec
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from jaxvessel import InputError, UsageError, io, write_report
+from jaxvessel import InputError, UsageError, io, segment_archive, write_report
 from jaxvessel.archive import Column, Output, Task, run_archive
 from jaxvessel.cli import main
+from jaxvessel.fundus.demo import sample_photograph
 
 MARKUP = "<img src=x onerror=alert(1)> & 眼.png"
 
@@ -142,6 +146,29 @@ def test_output_folder_at_a_url(inputs, tmp_path):
     run_archive(Brightness(), [inputs], out)
     with fsspec.open(write_report(out), "r") as file:
         assert "data:image/jpeg" in file.read()
+
+
+def test_burnt_in_names_cannot_be_read(tmp_path):
+    def named(pixels, colour):
+        return cv2.putText(pixels, "DOE 1950", (10, 40), cv2.FONT_HERSHEY_PLAIN, 3, colour, 4)
+
+    (folder := tmp_path / "in").mkdir()
+    eye = named(io.read_image(sample_photograph()).pixels.copy(), (255, 255, 255))
+    form = named(np.full(eye.shape, 200, np.uint8), (0, 0, 0))
+    for name, pixels in {"eye": eye, "form": form}.items():
+        (folder / f"{name}.png").write_bytes(io.encode_png(pixels))
+    assert segment_archive(folder, tmp_path / "out").failed == 1
+    write_report(tmp_path / "out")
+    jpegs = re.findall('base64,([^"]+)', (tmp_path / "out/report.html").read_text())
+    shown = [io.read_image(base64.b64decode(jpeg)).pixels for jpeg in jpegs]
+
+    def sharpest_edge(pixels):
+        return abs(np.diff(pixels[..., 1].astype(int))).max()
+
+    assert len(shown) == 3 and sharpest_edge(cv2.resize(form, (720, 720))[:25, :140]) > 100
+    assert all(sharpest_edge(picture[:25, :140]) < 15 for picture in shown)
+    retina = cv2.resize(eye, (720, 720), interpolation=cv2.INTER_AREA)
+    assert abs(shown[0].astype(int) - retina)[150:570, 150:570].mean() < 2
 
 
 def test_bad_requests(inputs, tmp_path):
