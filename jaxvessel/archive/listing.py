@@ -5,13 +5,12 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxvessel.archive import containers, storage
 from jaxvessel.archive.entry import Entry, group_entry, safe_name
 from jaxvessel.archive.inputs import Input
-from jaxvessel.archive.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -26,20 +25,22 @@ _CLUTTER = re.compile(
 
 
 class Lister:
-    """Lists inputs, and counts the files that it passes over."""
+    """Lists inputs, and counts the files that it passes over.
+
+    `group` and `whole` are a task's `group` and `folder_suffixes`; `skip` holds folders.
+    """
 
     def __init__(
         self,
-        task: Task | None = None,
+        group: Callable[[Mapping[str, Input]], Sequence[str]] | None = None,
+        whole: tuple[str, ...] = (),
         skip: Sequence[str] = (),
         include: Sequence[str] = (),
         exclude: Sequence[str] = (),
     ) -> None:
         self.clutter = 0
         self.excluded = 0
-        self._group = task.group if task and type(task).group is not Task.group else None
-        self._whole = task.folder_suffixes() if task else ()
-        self._skip = skip
+        self._group, self._whole, self._skip = group, whole, skip
         self._include, self._exclude = _any_glob(include), _any_glob(exclude)
 
     def entries(self, location: str, found: storage.Status, name: str = "") -> Iterator[Entry]:

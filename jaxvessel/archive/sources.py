@@ -38,7 +38,9 @@ def list_inputs(
 ) -> Listing:
     """Every input once, in the order given. Names may still clash."""
     folders = {key: folder and storage.locate(folder) for key, folder in task.companions().items()}
-    lister = Lister(task, [out, *filter(None, folders.values())], include, exclude)
+    group = None if type(task).group is Task.group else task.group
+    skip = [out, *filter(None, folders.values())]
+    lister = Lister(group, task.folder_suffixes(), skip, include, exclude)
     entries: list[Entry] = []
     for location in locations:
         found = _must_exist(location)
@@ -57,7 +59,7 @@ def list_inputs(
         _number_repeats(entries)
     for key, folder in folders.items():
         if folder:
-            _match_companions(entries, key, folder)
+            _match_companions(entries, key, folder, Lister(whole=task.folder_suffixes()))
     if not entries:
         passed = lister.clutter + lister.excluded
         raise UsageError(f"found no inputs in {', '.join(locations[:3])} ({passed} passed over)")
@@ -162,9 +164,9 @@ def _status_or_error(location: str) -> storage.Status | OSError:
         return error
 
 
-def _match_companions(entries: list[Entry], key: str, folder: str) -> None:
+def _match_companions(entries: list[Entry], key: str, folder: str, lister: Lister) -> None:
     by_stem: dict[str, list[Entry]] = defaultdict(list)
-    for other in Lister().entries(folder, _must_exist(folder)):
+    for other in lister.entries(folder, _must_exist(folder)):
         if other.member and other.member.kind == "stream":
             raise UsageError(f"{folder}: unpack the {key} files, or put them in a zip")
         by_stem[posixpath.splitext(other.name)[0].lower()].append(other)

@@ -17,7 +17,7 @@ from jaxvessel.choroid import vendors
 from jaxvessel.choroid.folders import check_numbering, heyex_export, slices_among
 from jaxvessel.choroid.scan import Scan, layout
 from jaxvessel.errors import InputError
-from jaxvessel.io import MAX_STACK_PIXELS, as_pixels, read_stack
+from jaxvessel.io import Stack, as_frames, as_pixels, read_stack, read_stacks
 
 _UNREAD = (".img", ".oct", ".fds", ".sdb", ".mat", ".mhd", ".nii", ".avi", ".pdf")
 
@@ -53,9 +53,7 @@ def _from_array(array: np.ndarray) -> Scan:
         raise InputError(
             f"array: expected (rows, columns) or (scans, rows, columns), not {array.shape}"
         )
-    if array.dtype != np.uint8:  # As one picture, so that all the B-scans share a grey scale
-        array = as_pixels(array.reshape(-1, array.shape[2])).reshape(array.shape)
-    return Scan(np.ascontiguousarray(array))
+    return Scan(as_frames(array))
 
 
 def read_input(item: Input, series: int | None = None) -> Scan:
@@ -99,7 +97,10 @@ def _read_vendor(item: Input, data: bytes, series: int | None) -> Scan | None:
 
 
 def _read_picture(name: str, data: bytes) -> Scan:
-    stack = read_stack(data, name=name)
+    return _from_stack(read_stack(data, name=name), name, data)
+
+
+def _from_stack(stack: Stack, name: str, data: bytes) -> Scan:
     axial, lateral = stack.spacing_um or (None, None)
     pattern, axes = _dicom_layout(data) if data[128:132] == b"DICM" else (None, None)
     spacing = axial, lateral, stack.frame_spacing_um
@@ -126,20 +127,19 @@ def _dicom_layout(data: bytes) -> tuple[str | None, np.ndarray | None]:
 
 
 def _read_slices(name: str, parts: Sequence[Input]) -> Scan:
-    first = _read_picture(parts[0].name, parts[0].read())
+    check_numbering(name, [part.name.rpartition("/")[2] for part in parts])
+    stacks = read_stacks((part.name, part.read()) for part in parts)
+    first = _from_stack(stacks[0], parts[0].name, parts[0].read())
     shape = first.pixels.shape[1:]
-    if len(parts) * first.pixels.size > MAX_STACK_PIXELS:
-        raise InputError(f"{name}: the slices are over the limit of {MAX_STACK_PIXELS:,} pixels")
     pixels = np.empty((len(parts), *shape), np.uint8)
-    for i, part in enumerate(parts):
-        found = (_read_picture(part.name, part.read()) if i else first).pixels
+    for i, (part, stack) in enumerate(zip(parts, stacks, strict=True)):
+        found = _grey(stack.pixels, part.name)
         if found.shape != (1, *shape):
             raise InputError(
                 f"{part.name}: has {len(found)} of {found.shape[2]}x{found.shape[1]} pixels, "
                 f"not 1 of {shape[1]}x{shape[0]}. For separate scans, use --no-slices"
             )
         pixels[i] = found[0]
-    check_numbering(name, [part.name.rpartition("/")[2] for part in parts])
     return replace(first, pixels=pixels)
 
 

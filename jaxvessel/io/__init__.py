@@ -1,8 +1,17 @@
 """Reading images of any common format, and writing PNG."""
 
-from jaxvessel.io._pixels import MAX_PIXELS, MAX_STACK_PIXELS, as_pixels
+from jaxvessel.io._pixels import MAX_PIXELS, MAX_STACK_PIXELS, as_frames, as_pixels
 from jaxvessel.io._png import encode_png
-from jaxvessel.io._read import SUFFIXES, Image, Source, Stack, read_image, read_mask, read_stack
+from jaxvessel.io._read import (
+    SUFFIXES,
+    Image,
+    Source,
+    Stack,
+    read_image,
+    read_mask,
+    read_stack,
+    read_stacks,
+)
 
 __all__ = [
     "MAX_PIXELS",
@@ -11,9 +20,11 @@ __all__ = [
     "Image",
     "Source",
     "Stack",
+    "as_frames",
     "as_pixels",
     "encode_png",
     "read_image",
     "read_mask",
     "read_stack",
+    "read_stacks",
 ]

@@ -1,5 +1,7 @@
 """The one form that pixels take: uint8 (height, width, 1 or 3), upright, black is 0."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,16 +50,7 @@ def as_pixels(array: Any, name: str = "array") -> np.ndarray:
     Takes (h, w), or 1 to 4 channels on the last or the first axis, of any real type. The scale
     follows the same rule as for files. Raises `InputError`, with `name`, for anything else.
     """
-    if hasattr(array, "getbands"):
-        array = pillow_samples(array)
-    try:
-        array = np.asarray(array)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{name}: not an array of pixels ({error})") from error
-    if array.dtype.name == "bfloat16":
-        array = array.astype(np.float32)
-    if array.dtype.kind not in "buif":
-        raise InputError(f"{name}: expected an array of numbers, found {array.dtype}")
+    array = _numbers(pillow_samples(array) if hasattr(array, "getbands") else array, name)
     given = array.shape
     if array.ndim == 2:
         array = array[..., None]
@@ -67,11 +60,38 @@ def as_pixels(array: Any, name: str = "array") -> np.ndarray:
         raise InputError(
             f"{name}: expected shape (height, width) or (height, width, 1 to 4), found {given}"
         )
-    try:
+    with naming(name):
         check_size(*array.shape[:2])
+    return np.ascontiguousarray(to_uint8(without_alpha(array)))
+
+
+def as_frames(array: Any, name: str = "array") -> np.ndarray:
+    """Bring a user's grey (frames, height, width) array to uint8, all on one scale."""
+    frames, height, width = (array := _numbers(array, name)).shape
+    with naming(name):
+        check_size(height, width, frames)
+    return np.ascontiguousarray(to_uint8(array))
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Turn `Unreadable` into an `InputError` that names the input."""
+    try:
+        yield
     except Unreadable as error:
         raise InputError(f"{name}: {error}") from None
-    return np.ascontiguousarray(to_pixels(array))
+
+
+def _numbers(array: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(array)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name}: not an array of pixels ({error})") from error
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    if array.dtype.kind not in "buif":
+        raise InputError(f"{name}: expected an array of numbers, found {array.dtype}")
+    return array
 
 
 def pillow_samples(image: Any) -> np.ndarray:
@@ -81,18 +101,19 @@ def pillow_samples(image: Any) -> np.ndarray:
     return np.array(image)
 
 
-def to_pixels(samples: np.ndarray) -> np.ndarray:
-    """Drop alpha from (..., channels) samples and scale them to uint8."""
+def without_alpha(samples: np.ndarray) -> np.ndarray:
+    """(..., channels) samples as grey or RGB, black where they were transparent."""
     if samples.shape[-1] in (2, 4):
         visible = samples[..., -1:] > 0
         samples = samples[..., :-1]
         # An alpha channel of nothing but zeros is padding.
         if visible.any() and not visible.all():
             samples = samples * visible
-    return _to_uint8(samples)
+    return samples
 
 
-def _to_uint8(samples: np.ndarray) -> np.ndarray:
+def to_uint8(samples: np.ndarray) -> np.ndarray:
+    """Samples of any shape and real type, on one scale that their range decides."""
     if samples.dtype == np.uint8:
         return samples
     if samples.dtype == bool:

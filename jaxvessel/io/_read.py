@@ -4,6 +4,7 @@ import gzip
 import io
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +13,16 @@ import numpy as np
 from jaxvessel.errors import InputError, UsageError
 from jaxvessel.io._common import decode_common
 from jaxvessel.io._dicom import decode_dicom
-from jaxvessel.io._pixels import MAX_PIXELS, Decoded, Unreadable, to_pixels, upright
+from jaxvessel.io._pixels import (
+    MAX_PIXELS,
+    Decoded,
+    Unreadable,
+    check_size,
+    naming,
+    to_uint8,
+    upright,
+    without_alpha,
+)
 from jaxvessel.io._tiff import decode_tiff
 
 Source = str | os.PathLike[str] | bytes
@@ -71,13 +81,36 @@ def read_image(source: Source, *, name: str | None = None, min_side_px: int | No
     rows_um, columns_um = decoded.spacing_um or (0, 0)
     square = abs(rows_um - columns_um) < 0.01 * rows_um
     size_um = (rows_um + columns_um) / 2 if square else None
-    return Image(decoded.samples[0], decoded.shape, size_um, decoded.laterality, decoded.frames)
+    return Image(
+        to_uint8(decoded.samples)[0], decoded.shape, size_um, decoded.laterality, decoded.frames
+    )
 
 
 def read_stack(source: Source, *, name: str | None = None) -> Stack:
     """Read every frame of a multi-page TIFF or multi-frame DICOM; other images give one frame."""
     decoded = _read(source, name, all_frames=True)
-    return Stack(decoded.samples, decoded.spacing_um, decoded.frame_spacing_um, decoded.laterality)
+    return _stack(decoded, to_uint8(decoded.samples))
+
+
+def read_stacks(sources: Iterable[tuple[str, Source]]) -> list[Stack]:
+    """Read the (name, source) parts of one volume. Parts of one sample type share a grey scale."""
+    parts, frames = [], 0
+    for name, source in sources:
+        parts.append(part := _read(source, name, all_frames=True))
+        frames += len(part.samples)
+        with naming(name):
+            check_size(*part.shape, frames)
+    pixels: dict[int, np.ndarray] = {}
+    for dtype in {part.samples.dtype for part in parts}:
+        alike = {n: part.samples for n, part in enumerate(parts) if part.samples.dtype == dtype}
+        levels = to_uint8(np.concatenate(list(alike.values()), axis=None))
+        pieces = np.split(levels, np.cumsum([samples.size for samples in alike.values()])[:-1])
+        pixels |= {n: piece.reshape(alike[n].shape) for n, piece in zip(alike, pieces, strict=True)}
+    return [_stack(part, pixels[n]) for n, part in enumerate(parts)]
+
+
+def _stack(decoded: Decoded, pixels: np.ndarray) -> Stack:
+    return Stack(pixels, decoded.spacing_um, decoded.frame_spacing_um, decoded.laterality)
 
 
 def read_mask(source: Source, *, name: str | None = None) -> np.ndarray:
@@ -93,7 +126,7 @@ def read_mask(source: Source, *, name: str | None = None) -> np.ndarray:
 def _read(
     source: Source, name: str | None, *, min_side_px: int | None = None, all_frames: bool = False
 ) -> Decoded:
-    """Decode to upright uint8 frames, and turn every way of failing into an `InputError`."""
+    """Decode to upright grey or RGB frames, and turn every way of failing into an `InputError`."""
     name = _name(source, name)
     try:
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
@@ -110,7 +143,7 @@ def _read(
             decoded = decode_dicom(data, all_frames)
         else:
             decoded = decode_common(data, kind, min_side_px)
-        samples = np.ascontiguousarray(upright(to_pixels(decoded.samples), decoded.orientation))
+        samples = np.ascontiguousarray(upright(without_alpha(decoded.samples), decoded.orientation))
     except Unreadable as error:
         raise InputError(f"{name}: {error}") from None
     except (MemoryError, ImportError, UsageError):

@@ -1,11 +1,11 @@
-"""Reads the tables that users write: CSV with commas, semicolons or tabs."""
+"""Reads the tables that users write (with commas, semicolons or tabs), and writes ours."""
 
 import csv
 import io
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -105,6 +105,21 @@ def as_text(cell: str) -> str:
     if cell.startswith(_FORMULA_START) and not _HARMLESS.fullmatch(cell):
         return "'" + cell
     return cell
+
+
+def encode_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    """UTF-8 CSV in which no text is a formula. None is an empty cell."""
+    guarded = ([as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
+    csv.writer(text := io.StringIO()).writerows(guarded)
+    return text.getvalue().encode()
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table with its columns lined up, to be read in a terminal too."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
 def _plain(column: str) -> str:

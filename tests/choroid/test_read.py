@@ -204,3 +204,12 @@ def test_bad_files_are_refused_with_their_name_and_the_cause(tmp_path, vol_bytes
             read(tmp_path, name, data)
     with pytest.raises(InputError, match=r"absent.vol: cannot be read"):
         read_scan(tmp_path / "absent.vol")
+
+
+def test_deep_slices_share_one_grey_scale(tmp_path):
+    volume = np.full((3, 64, 64), 800, np.uint16)
+    volume[1, 0, 0] = 4000  # only this slice shows that the scanner has 12 bits
+    for number, pixels in enumerate(volume):
+        tifffile.imwrite(tmp_path / f"slice{number}.tif", pixels)
+    for source in (tmp_path, volume):
+        np.testing.assert_array_equal(read_scan(source).pixels, volume >> 4)

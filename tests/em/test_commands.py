@@ -139,13 +139,15 @@ def test_a_named_boundary_outranks_the_network_in_the_library_too(tissue, save, 
     np.testing.assert_array_equal(stored(out, "a.h5")["segments"], expected)
 
 
-@pytest.mark.parametrize("kind", ["h5", "tif"])
+@pytest.mark.parametrize("kind", ["h5", "tif", "zarr"])
 def test_segmenting_finds_the_same_namesake_as_training(tissue, save, tmp_path, kind):
     volume, out = tissue(SHAPE), tmp_path / "out"
     path = save("in/a.h5", {"boundary": volume["boundary"]})
     (tmp_path / "truth").mkdir()
     if kind == "h5":
         save("truth/a.h5", {"neurons": volume["neurons"]})
+    elif kind == "zarr":
+        zarr.save_array(tmp_path / "truth/a.zarr", volume["neurons"])
     else:
         tifffile.imwrite(tmp_path / "truth/a.tif", volume["neurons"])
     sources = {"neurons": f"{tmp_path}/truth/"}
