@@ -11,57 +11,14 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import cv2
-import numpy as np
 
 from bench.harness import apart, command, machine, print_table, seconds
-
-
-def photograph() -> np.ndarray:
-    """The sample photograph, in BGR, at a size common in population studies, with sensor noise."""
-    from jaxvessel.fundus.demo import sample_photograph
-
-    pixels = np.pad(
-        np.asarray(cv2.imread(str(sample_photograph()))), [(62, 63), (318, 319), (0, 0)]
-    )
-    return np.clip(pixels + np.random.default_rng(0).normal(0, 2, pixels.shape), 0, 255).astype(
-        "u1"
-    )
-
-
-def write_photograph(path: Path) -> None:
-    if path.suffix != ".dcm":
-        cv2.imwrite(str(path), photograph())
-        return
-    import pydicom
-
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID = pydicom.uid.OphthalmicPhotography8BitImageStorage
-    dataset.set_pixel_data(photograph()[..., ::-1].copy(), "RGB", 8)
-    dataset.save_as(path, enforce_file_format=True)
-
-
-def write_scan(path: Path) -> None:
-    from jaxvessel.choroid import make_phantom
-
-    cv2.imwrite(str(path), make_phantom().pixels[0])
-
-
-def write_volume(path: Path) -> None:
-    """Cells around random seeds, with dark membranes, as 64 x 128 x 128 raw voxels."""
-    import h5py
-    from scipy import ndimage
-    from scipy.spatial import KDTree
-
-    random, shape = np.random.default_rng(0), (64, 128, 128)
-    voxels = np.indices(shape).reshape(3, -1).T
-    nearest, second = KDTree(random.random((60, 3)) * shape).query(voxels, 2)[0].T
-    raw = 170 - 110 * np.exp(-(((second - nearest) / 3) ** 2)).reshape(shape)
-    with h5py.File(path, "w") as file:
-        file["raw"] = ndimage.gaussian_filter(raw + random.normal(0, 25, shape), 0.6).astype("u1")
+from bench.inputs import write_mask, write_photograph, write_scan, write_volume
 
 
 @dataclass(frozen=True)
@@ -85,6 +42,7 @@ FEATURES = [
     Feature(
         "segment --probabilities --overlays", 12, options={"probabilities": True, "overlays": True}
     ),
+    Feature("measure", 40, "measure_archive", suffix=".png", write=write_mask),
     Feature(
         "choroid --spacing-um 3.87 11.5",
         40,
@@ -143,6 +101,61 @@ def feature_rows(features: list[Feature], ray: bool, scratch: str) -> Iterator[l
         ]
 
 
+def index(count: int, scratch: str) -> Path:
+    """A list of labelled photographs, all of them train rows."""
+    images, labels = (
+        sorted(archive(Feature("", 0, suffix=suffix, write=write), count, scratch).iterdir())
+        for suffix, write in [(".jpg", write_photograph), (".png", write_mask)]
+    )
+    path = Path(tempfile.mkdtemp(dir=scratch), "index.csv")
+    rows = "".join(f"{image},{label}\n" for image, label in zip(images, labels, strict=True))
+    path.write_text("image,vessels\n" + rows)
+    return path
+
+
+# Commands that do not run over an archive. For a size, each gives its words and its library call.
+Job = tuple[list[object], str, dict[str, Any]]
+
+
+def evaluating(photographs: int, scratch: str) -> Job:
+    path = index(photographs, scratch)
+    return ["evaluate", path], "evaluate", {"index": path}
+
+
+def training(steps: int, scratch: str) -> Job:
+    path, out = index(10, scratch), Path(scratch, "model.safetensors")
+    words = ["train", path, "-o", out, "--from=default", f"--steps={steps}", "--quiet"]
+    return words, "train", {"index": path, "out": out, "start_from": "default", "steps": steps}
+
+
+def reporting(photographs: int, scratch: str) -> Job:
+    out = Path(tempfile.mkdtemp(dir=scratch))
+    command("segment", archive(FEATURES[0], photographs, scratch), "-o", out, "--quiet")
+    return ["report", out], "write_report", {"out": out}
+
+
+JOBS = {
+    "`evaluate`": (12, evaluating),
+    "`train --from default --steps N`": (40, training),
+    "`report`": (40, reporting),
+}
+
+
+def second_call_seconds(call: str, options: dict[str, Any]) -> float:
+    import jaxvessel
+
+    return [seconds(getattr(jaxvessel, call), **options) for _ in range(2)][1]
+
+
+def job_rows(names: list[str], scratch: str) -> Iterator[list[object]]:
+    for name in names:
+        count, make = JOBS[name]
+        one, usual, large = (make(n, scratch) for n in (1, count, 10 * count))
+        library = apart(second_call_seconds, *usual[1:])
+        times = [command(*job[0])[0] for job in (one, usual)]
+        yield [name, count, *times, library, "", *command(*large[0])]
+
+
 def format_rows(scratch: str) -> Iterator[list[object]]:
     from jaxvessel.fundus.frame import read_frame
 
@@ -159,10 +172,13 @@ def main() -> None:
     parser.add_argument("--ray", action="store_true", help="also time `--ray local`")
     args = parser.parse_args()
     features = [f for f in FEATURES if any(word in f.words for word in args.only)]
+    jobs = [name for name in JOBS if any(word in name for word in args.only)]
     print(machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as scratch:
         header = ["Seconds", "N", "1 input", "N inputs", "N, library", "N, Ray", "10 N", "Peak MB"]
-        print_table(header, feature_rows(features, args.ray, scratch))
+        print_table(
+            header, chain(feature_rows(features, args.ray, scratch), job_rows(jobs, scratch))
+        )
         print_table(["Format", "MB", "Reading and framing, ms"], format_rows(scratch))
     print(f"`jaxvessel --help` takes {min(command('--help')[0] for _ in range(5)):.2f} s.")
 

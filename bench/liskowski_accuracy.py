@@ -54,12 +54,12 @@ PAPER: dict[tuple[str, str], tuple[float | None, float | None]] = {
 def run(name: str, args: argparse.Namespace) -> None:
     import jax
 
+    from jaxvessel.files import replace_file
     from jaxvessel.fundus.evaluate.run import groups
     from jaxvessel.fundus.index import read_index
     from jaxvessel.fundus.liskowski import protocols
     from jaxvessel.fundus.liskowski.train import train_variant
     from jaxvessel.models import load_model, save_model
-    from jaxvessel.models.file import replace_file
 
     rows = read_index(args.index)
     group_of = groups(rows, args.group_by)

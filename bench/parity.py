@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from bench.features import write_scan, write_volume
 from bench.harness import SIZES, apart, command, index_path, print_table
+from bench.inputs import write_scan, write_volume
 from jaxvessel.fundus.index import Row, read_index
 from jaxvessel.io import read_mask
 from jaxvessel.metrics import confusion
@@ -73,7 +73,7 @@ def segments(pair: Pair) -> Line:
     return "Variation of information, bits", f"{score(*map(read, pair)).vi:.3f}"
 
 
-def parity_rows(platform: str, scratch: str) -> Iterator[list[object]]:
+def parity_rows(platform: str, scratch: str) -> Iterator[list[str]]:
     rows = [r for r in read_index(index_path()) if r.split == "test" and r.dataset in SIZES]
     photographs = [row.image for row in rows]
     apart(write_scan, scan := Path(scratch, "scan.png"))
