@@ -8,6 +8,8 @@ from .em.segment import segment_volume as segment_volume
 from .em.task import segment_volumes as segment_volumes
 from .errors import InputError as InputError
 from .errors import UsageError as UsageError
+from .fundus.batch import segment_batch as segment_batch
+from .fundus.batch import segment_iter as segment_iter
 from .fundus.demo import demo as demo
 from .fundus.evaluate import evaluate as evaluate
 from .fundus.measure.masks import measure_masks as measure_masks
@@ -15,8 +17,6 @@ from .fundus.measure.photograph import Measurer as Measurer
 from .fundus.measure.task import measure_archive as measure_archive
 from .fundus.segment import Segmentation as Segmentation
 from .fundus.segment import Segmenter as Segmenter
-from .fundus.segment import segment_batch as segment_batch
-from .fundus.segment import segment_iter as segment_iter
 from .fundus.task import segment_archive as segment_archive
 from .fundus.train import train as train
 from .models import load_model as load_model

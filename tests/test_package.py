@@ -19,7 +19,7 @@ LAYERS = [
     DOMAINS,
     {"archive", "engine", "training", "report"},
     {"models", "metrics", "io"},
-    {"errors", "cores", "__init__", "__version__"},
+    {"errors", "cores", "files", "__init__", "__version__"},
 ]
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxvessel.choroid.agreement import BorderAgreement, VolumeAgreement, volume_agreement
 from jaxvessel.choroid.tables import rows_to_csv
-from jaxvessel.models.file import replace_file
+from jaxvessel.files import replace_file
+from jaxvessel.io.tables import markdown
 
 Row = dict[str, Any]
 PAIRS = {"auto": "algorithm against the tracings", "ref": "one tracing against the other"}
@@ -41,8 +42,7 @@ class Evaluation:
         """Markdown: the mean and SD over B-scans of each measure, then the volume measures."""
         groups = {pair: [row for row in self.scans if row["pair"] == pair] for pair in PAIRS}
         groups = {pair: rows for pair, rows in groups.items() if rows}
-        lines = [["measure", *(PAIRS[pair] for pair in groups)], ["---"] * (len(groups) + 1)]
-        lines.append(["B-scans", *(str(len(rows)) for rows in groups.values())])
+        lines = [["B-scans", *(str(len(rows)) for rows in groups.values())]]
         for name in BorderAgreement._fields:
             label, digits = (f"{name} ({self.unit})", 1) if name in _IN_UM else (name, 4)
             lines.append(
@@ -56,8 +56,7 @@ class Evaluation:
             ]:
                 values = [getattr(found, name), getattr(found, f"{name}_ref", np.nan)]
                 lines.append([label, *(_spread([scale * v], 4) for v in values[: len(groups)])])
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+        return markdown(["measure", *(PAIRS[pair] for pair in groups)], lines)
 
     def save(self, out: str | os.PathLike[str]) -> None:
         """Write the three tables, the failures and the Bland-Altman plot into a folder."""

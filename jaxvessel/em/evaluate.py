@@ -1,6 +1,5 @@
 """A model's errors on labelled volumes, at every threshold, as a table and as plots."""
 
-import csv
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +18,8 @@ from jaxvessel.em.segment import prepare
 from jaxvessel.em.stages import Work, region_graphs
 from jaxvessel.em.volume import Volume, VolumeLike, as_volumes
 from jaxvessel.errors import UsageError
+from jaxvessel.files import replace_file
+from jaxvessel.io.tables import encode_csv
 
 
 def evaluate_model(
@@ -59,9 +60,9 @@ def evaluate_model(
         for threshold in sorted({*THRESHOLDS, policy.threshold})
     }
     if out is not None:
-        with Path(out, "scores.csv").open("w", newline="") as file:
-            rows = [(threshold, *scores) for threshold, scores in curve.items()]
-            csv.writer(file).writerows([("threshold", *metrics.Scores._fields), *rows])
+        rows = [(threshold, *scores) for threshold, scores in curve.items()]
+        table = encode_csv([("threshold", *metrics.Scores._fields), *rows])
+        replace_file(Path(out, "scores.csv"), table)
         kinds = {kind: np.concatenate([part[kind] for part in borders]) for kind in borders[0]}
         plots.curves(curve, policy.threshold).savefig(Path(out, "curves.png"))
         plots.confidences(kinds, policy.threshold).savefig(Path(out, "confidences.png"))

@@ -73,6 +73,11 @@ def trace_field(pixels: np.ndarray, outline: Outline) -> np.ndarray:
     return cv2.medianBlur(cv2.subtract(zones, surround & 1), 3) > 0
 
 
+def field_diameter_px(inside: np.ndarray) -> int:
+    """The longer side of the box around a bool (h, w) field."""
+    return max(cv2.boundingRect(inside.view(np.uint8))[2:])
+
+
 def is_disc(inside: np.ndarray) -> bool:
     """Whether a field is a camera's round one, perhaps cut by the picture's edges."""
     points = cv2.findNonZero(inside.view(np.uint8))

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import cv2
-import numpy as np
 
 from jaxvessel import io
 from jaxvessel.archive import Column, Input, Output, Summary, Task, run_archive
 from jaxvessel.errors import UsageError
-from jaxvessel.fundus.liskowski.variants import with_stride
+from jaxvessel.fundus.field import field_diameter_px
 from jaxvessel.fundus.measure.pixel_size import Scale
 from jaxvessel.fundus.measure.task import Measuring
+from jaxvessel.fundus.models import ModelSource, load_fundus_model
 from jaxvessel.fundus.overlay import overlay
-from jaxvessel.models import Model, load_model
+from jaxvessel.models import Model
 
 _COLUMNS = [
     Column("width_px", int, "px", "Width of the photograph, the right way up"),
@@ -95,9 +95,7 @@ class SegmentTask(Task):
         row = {
             "width_px": frame.shape[1],
             "height_px": frame.shape[0],
-            "fov_diameter_px": round(
-                frame.scale * max(cv2.boundingRect(frame.inside.view(np.uint8))[2:])
-            ),
+            "fov_diameter_px": round(frame.scale * field_diameter_px(frame.inside)),
             "vessel_share": round(result.vessel_share, 5),
             "laterality": frame.laterality,
         }
@@ -111,7 +109,7 @@ class SegmentTask(Task):
 def segment_archive(
     inputs: Any,
     out: str | os.PathLike[str],
-    model: str | os.PathLike[str] | Model = "default",
+    model: ModelSource = "default",
     *,
     probabilities: bool = False,
     overlays: bool = False,
@@ -123,8 +121,8 @@ def segment_archive(
     measure: bool = False,
     pixel_size_um: float | None = None,
     disc_diameter_um: float | None = None,
-    av_model: str | os.PathLike[str] | Model | None = None,
-    disc_model: str | os.PathLike[str] | Model | None = None,
+    av_model: ModelSource | None = None,
+    disc_model: ModelSource | None = None,
     **archive_options: Any,
 ) -> Summary:
     """Segment every photograph in an archive into the folder `out`. A second run resumes.
@@ -149,17 +147,13 @@ def segment_archive(
         disc_model: Replaces the shipped optic disc model.
         **archive_options: `ray`, `workers`, `shard` and the rest, as for `run_archive`.
     """
-    loaded = with_stride(load_model(model), stride)
-    if loaded.about.get("target", "vessels") != "vessels":
-        raise UsageError(f"{model}: this model finds {loaded.about['target']!r}, not vessels")
-    if threshold is not None and not 0 < threshold < 1:
-        raise UsageError(f"the threshold must be between 0 and 1, not {threshold}")
+    loaded = load_fundus_model(model, "vessels", stride=stride, threshold=threshold)
     folder = None if fov is None else os.fspath(fov)
     task = SegmentTask(loaded, probabilities, overlays, folder, threshold, precision, batch_size)
     if measure:
         scale = Scale(option=pixel_size_um, disc_diameter_um=disc_diameter_um)
-        models = load_model(av_model or "av"), load_model(disc_model or "disc")
-        task.measuring = Measuring(*models, scale)
+        av = load_fundus_model(av_model or "av", "av")
+        task.measuring = Measuring(av, load_fundus_model(disc_model or "disc", "disc"), scale)
     elif any(x is not None for x in (pixel_size_um, disc_diameter_um, av_model, disc_model)):
         raise UsageError("sizes in microns, and artery and disc models, apply only with --measure")
     return run_archive(task, inputs, out, **archive_options)

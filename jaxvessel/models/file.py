@@ -13,6 +13,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from jaxvessel.errors import UsageError
+from jaxvessel.files import replace_file
 
 FORMAT_VERSION = 1
 _SHIPPED = Path(__file__).parent / "weights"
@@ -75,14 +76,3 @@ def load_model(model: str | os.PathLike[str] | Model) -> Model:
 
 def save_model(model: Model, path: str | os.PathLike[str]) -> None:
     replace_file(Path(path), model.to_bytes())
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Write a file so that an interruption leaves the old one whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -112,7 +112,7 @@ def test_a_photograph_without_a_disc_has_no_zones(measurer, photograph):
 
 
 def test_a_model_in_the_wrong_role_is_refused():
-    with pytest.raises(UsageError, match="'av' finds 'disc'"):
+    with pytest.raises(UsageError, match="finds 'disc', not av"):
         Measurer(av_model="disc")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxvessel import io
 from jaxvessel.errors import InputError, UsageError
 from jaxvessel.fundus.index import Row
+from jaxvessel.fundus.models import target_of
 
 
 @dataclass
@@ -40,7 +41,7 @@ def from_model(model: Any) -> Examinee:
     from jaxvessel.fundus.segment import Segmenter
 
     segmenter = model if isinstance(model, Segmenter) else Segmenter(model)
-    if (target := segmenter.model.about.get("target", "vessels")) != "vessels":
+    if (target := target_of(segmenter.model)) != "vessels":
         raise UsageError(
             f"this model finds {target!r}, not vessels. To score arteries, veins and the disc, "
             "run `jaxvessel segment --measure` and give its output folder"

@@ -13,12 +13,13 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxvessel import metrics
+from jaxvessel.cores import usable_cores
 from jaxvessel.errors import InputError, UsageError
+from jaxvessel.files import replace_file
 from jaxvessel.fundus.evaluate import answers, scoring, tables
 from jaxvessel.fundus.evaluate.answers import Answer, Examinee
 from jaxvessel.fundus.index import Row, read_index
 from jaxvessel.io.tables import cell, find_column, read_table
-from jaxvessel.models.file import replace_file
 
 _BEST: dict[Any, Any] = {"best-accuracy": "accuracy", "best-dice": "dice"}
 _MOST_THREADS = 8  # Each holds several maps at the photograph's full size.
@@ -187,7 +188,7 @@ def _rank(examinee: Examinee, row: Row, erode_px: int) -> metrics.Ranking:
 
 
 def _map(function: Callable[[Row], Any], rows: list[Row], title: str | None) -> list[Any]:
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
         done = threads.map(function, rows)
         quiet = True if title is None else None  # None: shown on a terminal only
         return list(tqdm(done, title, len(rows), leave=False, unit="image", disable=quiet))

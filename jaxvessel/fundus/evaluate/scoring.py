@@ -9,6 +9,7 @@ import numpy as np
 from jaxvessel import io, metrics
 from jaxvessel.errors import InputError
 from jaxvessel.fundus.evaluate.answers import Answer
+from jaxvessel.fundus.field import field_diameter_px
 from jaxvessel.fundus.frame import read_frame
 from jaxvessel.fundus.index import Row
 
@@ -103,7 +104,7 @@ def split_by_width(truth: np.ndarray, inside: np.ndarray) -> tuple[np.ndarray, n
     After Liskowski and Krawiec: thick vessels are the pieces of at least 100 pixels that survive
     a 3x3 opening, and capillaries the pieces of at least 8 that remain.
     """
-    scale = max(cv2.boundingRect(inside.view(np.uint8))[2:]) / _DRIVE_FIELD_PX
+    scale = field_diameter_px(inside) / _DRIVE_FIELD_PX
     side = 2 * max(1, round(1.5 * scale - 0.5)) + 1
     opened = cv2.morphologyEx(truth.view(np.uint8), cv2.MORPH_OPEN, np.ones((side, side), np.uint8))
     thick = _pieces(opened.view(bool), 100 * scale**2)

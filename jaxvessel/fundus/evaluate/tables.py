@@ -1,7 +1,5 @@
 """Scores as rows, for one photograph or for many."""
 
-import csv
-import io
 import math
 import os
 from collections.abc import Sequence
@@ -11,9 +9,9 @@ from statistics import fmean
 from typing import Any
 
 from jaxvessel import metrics
+from jaxvessel.files import replace_file
 from jaxvessel.fundus.evaluate.scoring import Tally
-from jaxvessel.io.tables import as_text
-from jaxvessel.models.file import replace_file
+from jaxvessel.io.tables import encode_csv, markdown
 
 _COUNTED = ("dice", "accuracy", "sensitivity", "specificity", "balanced_accuracy", "kappa")
 SCORES = ("roc_auc", "pr_auc", *_COUNTED, "cl_dice", "found")
@@ -82,23 +80,15 @@ class Evaluation:
     def table(self, *, mean: bool = False) -> str:
         """The pooled rows, or the means, as Markdown, without the columns that are empty."""
         rows = self.means if mean else self.pooled
-        columns = []
-        for name in "dataset", "group", "part", "images", "failed", "threshold", *SCORES:
-            cells = [_shown(row[name]) for row in rows]
-            if set(cells) - {"", "0"}:
-                width = max(map(len, [name, *cells]))
-                columns.append([text.ljust(width) for text in [name, "-" * width, *cells]])
-        return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+        names = "dataset", "group", "part", "images", "failed", "threshold", *SCORES
+        header = [name for name in names if {_shown(row[name]) for row in rows} - {"", "0"}]
+        return markdown(header, ([_shown(row[name]) for name in header] for row in rows))
 
     def save(self, out: str | os.PathLike[str]) -> None:
         """Write `images.csv`, `pooled.csv` and `means.csv` into a folder."""
         for name, rows in vars(self).items():
-            writer = csv.writer(text := io.StringIO())
-            writer.writerow(rows[0])
-            writer.writerows(
-                [as_text(v) if isinstance(v, str) else v for v in row.values()] for row in rows
-            )
-            replace_file(Path(out, f"{name}.csv"), text.getvalue().encode())
+            table = encode_csv([rows[0], *(row.values() for row in rows)])
+            replace_file(Path(out, f"{name}.csv"), table)
 
 
 def _shown(value: Any) -> str:

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from jaxvessel.errors import InputError, UsageError
+from jaxvessel.fundus.field import field_diameter_px
 from jaxvessel.fundus.measure.columns import KINDS, Row
 from jaxvessel.fundus.measure.disc import find_disc
 from jaxvessel.fundus.measure.graph import build_graph, class_graphs, unit_px
@@ -109,7 +110,7 @@ def measure_maps(maps: dict[str, np.ndarray], scale: Scale) -> Row:
     fov = maps["fov"] > 127 if "fov" in maps else np.ones(maps["vessel"].shape, bool)
     if not fov.any():
         raise InputError("the field of view mask is empty")
-    field_px = float(max(cv2.boundingRect(fov.view(np.uint8))[2:]))
+    field_px = float(field_diameter_px(fov))
     if field_px < _SMALLEST_FIELD * max(fov.shape):
         raise InputError(f"the field of view is only {field_px:.0f} px wide; is that the disc?")
     soft = {kind: maps[kind] * fov for kind in KINDS if kind in maps}

@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from jaxvessel.errors import UsageError
+from jaxvessel.fundus.field import field_diameter_px
 from jaxvessel.fundus.frame import Frame, Picture
 from jaxvessel.fundus.measure.classes import classify
 from jaxvessel.fundus.measure.columns import Row
@@ -16,7 +16,8 @@ from jaxvessel.fundus.measure.graph import LEVEL, build_graph, class_graphs, uni
 from jaxvessel.fundus.measure.morphometry import Retina, measure_retina
 from jaxvessel.fundus.measure.pixel_size import Scale
 from jaxvessel.fundus.measure.quality import quality
-from jaxvessel.fundus.segment import ModelSource, Segmentation, Segmenter
+from jaxvessel.fundus.models import ModelSource, load_fundus_model
+from jaxvessel.fundus.segment import Segmentation, Segmenter
 from jaxvessel_kernels.vessel_classes import ARTERY, VEIN
 
 # Indexed by `Measurement.av`: background, artery, vein, crossing.
@@ -102,14 +103,12 @@ class Measurer:
         **engine_options: Any,
     ) -> None:
         self._scale = Scale(option=pixel_size_um, disc_diameter_um=disc_diameter_um)
+        load_fundus_model(model.model if isinstance(model, Segmenter) else model, "vessels")
         self.segmenter = (
             model if isinstance(model, Segmenter) else Segmenter(model, **engine_options)
         )
-        self._av = Segmenter(av_model, **engine_options)
-        self._disc = Segmenter(disc_model, **engine_options)
-        for each, target in [(self.segmenter, "vessels"), (self._av, "av"), (self._disc, "disc")]:
-            if (found := each.model.about.get("target", "vessels")) != target:
-                raise UsageError(f"the model given for {target!r} finds {found!r}")
+        self._av = Segmenter(load_fundus_model(av_model, "av"), **engine_options)
+        self._disc = Segmenter(load_fundus_model(disc_model, "disc"), **engine_options)
 
     def __call__(
         self, image: Picture, fov: Picture | None = None, *, name: str | None = None
@@ -131,7 +130,7 @@ def measure_probabilities(
 ) -> Measurement:
     """All that follows the networks, on the frame. `av` is float32 (h, w, 2)."""
     frame = vessels.frame
-    field_px = float(max(cv2.boundingRect(frame.inside.view(np.uint8))[2:]))
+    field_px = float(field_diameter_px(frame.inside))
     unit = unit_px(field_px)
     soft = _soft(vessels.working, vessels.threshold)
     graph = build_graph(soft, unit)
