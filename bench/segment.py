@@ -54,9 +54,7 @@ def naive_rate(model_name: str, paths: Sequence[Path]) -> float:
             sides, patches = lay_grid(frame.inside.shape, network.tiling)
             probability = np.zeros(frame.inside.shape, np.float32)
             for patch in patches:
-                window, inside = np.zeros((*sides, 3), np.uint8), np.zeros(sides, bool)
-                cut(frame.pixels, patch, window)
-                cut(frame.inside, patch, inside)
+                window, inside = cut(frame.pixels, patch, sides), cut(frame.inside, patch, sides)
                 probability[patch.target] = np.asarray(predict(window, inside))[patch.kept][..., 0]
             mask = frame.restore_mask(probability * frame.inside, model.threshold)
             (out / f"{path.name}.png").write_bytes(io.encode_png(mask))

@@ -29,9 +29,11 @@ def lay_grid(shape: tuple[int, ...], tiling: Tiling) -> tuple[tuple[int, ...], l
     return window, [Patch(*zip(*axes, strict=True)) for axes in itertools.product(*spans)]
 
 
-def cut(array: np.ndarray, patch: Patch, window: np.ndarray) -> None:
-    """Copy a patch's pixels into `window`, which holds zeros."""
+def cut(array: np.ndarray, patch: Patch, sides: tuple[int, ...]) -> np.ndarray:
+    """A patch's pixels in a window of these sides, which is zero off the image."""
+    window = np.zeros(sides + array.shape[len(sides) :], array.dtype)
     window[patch.placed] = array[patch.source]
+    return window
 
 
 def _count(length: int, side: int, tiling: Tiling) -> float:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -25,6 +26,7 @@ PRECISIONS = ("float32", "bfloat16")
 _ACCELERATOR_LANES = 3  # batches in flight per device, so that copies overlap with arithmetic
 
 Signature = tuple[tuple[int, ...], int, np.dtype]  # a window's sides, channels and dtype
+Window = tuple[np.ndarray, np.ndarray]  # pixels, and which of them are inside
 
 
 @dataclass
@@ -62,15 +64,14 @@ class Engine:
         runtime.prepare()
         self.devices = list(devices or jax.local_devices())
         platform = self.devices[0].platform
-        self.backend = Backend(
-            platform, precision or ("float32" if platform == "cpu" else "bfloat16")
-        )
+        dtype = precision or ("float32" if platform == "cpu" else "bfloat16")
+        hopper = all(getattr(d, "compute_capability", None) == "9.0" for d in self.devices)
+        self.backend = Backend(platform, dtype, hopper)
         network = load_network(model)
         self.tiling = network.tiling
         self._batch_size = batch_size
         self._graph, state = nnx.split(network)
         self.weights, self._tree = jax.tree.flatten(state)
-        self._function = self.function(self.backend)
 
         placed = [(device, jax.device_put(self.weights, device)) for device in self.devices]
         self._turns = itertools.cycle(placed)
@@ -81,7 +82,7 @@ class Engine:
         self._lock = threading.Lock()
         self._waiting: dict[Signature, deque[_Job]] = defaultdict(deque)
         self._compiling = threading.Lock()
-        self._compiled: dict[tuple[Signature, Any], Any] = {}
+        self._compiled: dict[tuple[Signature, Any], Callable[[list[Window]], Any]] = {}
 
     @property
     def compilations(self) -> int:
@@ -148,7 +149,7 @@ class Engine:
 
     def _serve(self, signature: Signature) -> None:
         """Run one batch of whatever is waiting. Batches fill by themselves when devices lag."""
-        window, channels, dtype = signature
+        window = signature[0]
         size = self.batch_size(window)
         with self._lock:
             waiting = self._waiting[signature]
@@ -158,14 +159,11 @@ class Engine:
                 return
             device, weights = next(self._turns)
         try:
-            windows = np.zeros((size, *window, channels), dtype)
-            masks = np.zeros((size, *window), bool)
-            for index, job in enumerate(jobs):
-                cut(job.image, job.patch, windows[index])
-                cut(job.inside, job.patch, masks[index])
-            arguments = weights, windows, masks
-            outputs = np.asarray(self._program((signature, device), arguments)(*arguments))
-            for job, output in zip(jobs, outputs, strict=False):
+            program = self._program(signature, device, weights)
+            windows = [
+                (cut(j.image, j.patch, window), cut(j.inside, j.patch, window)) for j in jobs
+            ]
+            for job, output in zip(jobs, program(windows), strict=True):
                 job.deliver(job.patch, output)
         except BaseException as error:
             for job in jobs:
@@ -174,9 +172,36 @@ class Engine:
             for job in jobs:
                 job.done.set_result(None)
 
-    def _program(self, key: tuple[Signature, Any], arguments: tuple[Any, ...]) -> Any:
+    def _program(
+        self, signature: Signature, device: Any, weights: Any
+    ) -> Callable[[list[Window]], Any]:
+        key = signature, device
         if key not in self._compiled:
             with self._compiling:  # or every lane would compile the same program
                 if key not in self._compiled:
-                    self._compiled[key] = self._function.lower(*arguments).compile()
+                    self._compiled[key] = self._compile(signature, device, weights)
         return self._compiled[key]
+
+    def _compile(
+        self, signature: Signature, device: Any, weights: Any
+    ) -> Callable[[list[Window]], Any]:
+        """A function from up to a batch of windows to their outputs on the host.
+
+        Windows travel one by one, and the blanks that fill a batch stay on the device. When the
+        host is the slow part, most batches are nearly empty, and copying costs more than computing.
+        """
+        window, channels, dtype = signature
+        size, function = self.batch_size(window), self.function(self.backend)
+        empty = np.zeros((*window, channels), dtype), np.zeros(window, bool)
+        blanks = size * [jax.device_put(empty, device)]
+
+        def predict(weights: Any, windows: list[Window]) -> list[jax.Array]:
+            return list(function(weights, *map(jnp.stack, zip(*windows, strict=True))))
+
+        compiled = jax.jit(predict).lower(weights, blanks).compile()
+
+        def program(windows: list[Window]) -> Any:
+            outputs = compiled(weights, windows + blanks[len(windows) :])
+            return jax.device_get(outputs[: len(windows)])
+
+        return program

@@ -23,7 +23,11 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Backend:
-    """Where a network is about to run: "cpu", "gpu" or "tpu", and the dtype of its products."""
+    """Where a network is about to run: "cpu", "gpu" or "tpu", and the dtype of its products.
+
+    `hopper` marks NVIDIA's H100 and H200, for which the Pallas kernel is tuned.
+    """
 
     platform: str = "cpu"
     dtype: str = "float32"
+    hopper: bool = False

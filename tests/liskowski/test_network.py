@@ -112,7 +112,7 @@ def test_sharing_equals_patch_by_patch_on_random_layer_stacks(seed):
     np.testing.assert_allclose(engine.predict(image, inside)[..., 0], expected, atol=2e-5)
     if seed % 2 == 0:  # the code that accelerators run
         engine = Engine(model, batch_size=2)
-        engine._function = engine.function(Backend("gpu", "float32"))
+        engine.backend = Backend("gpu", "float32")
         np.testing.assert_allclose(engine.predict(image, inside)[..., 0], expected, atol=2e-5)
 
 
@@ -142,7 +142,7 @@ def test_half_precision_stays_close():
     model = random_model(rng, **SMALL)
     image, inside = scene(rng, 20, 20)
     engine = Engine(model)
-    engine._function = engine.function(Backend("gpu", "bfloat16"))
+    engine.backend = Backend("gpu", "bfloat16")
     found = engine.predict(image, inside)[..., 0]
     np.testing.assert_allclose(found, label_image(model, image, inside), atol=5e-3)
 
