@@ -165,6 +165,26 @@ def steadiness(split: str) -> Lines:
         )
 
 
+def ambiguity(split: str) -> Lines:
+    """How steady AVR is on two cameras that the artery and vein model has not seen."""
+
+    def move(row: Row) -> list[Any]:
+        pixels = io.read_image(row.image).pixels
+        copy = cv2.imencode(".jpg", pixels[:, ::-1, ::-1], [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
+        first, second = (_measurer()(each).row for each in (pixels, copy.tobytes()))
+        flagged = "ambiguous" in first["quality_flags"] + second["quality_flags"]
+        return [first["avr"], second["avr"], flagged]
+
+    rows = [row for row in _rows(split) if row.dataset in ("DRIONS", "DRISHTI")]
+    first, second, flagged = np.array(_each(move, rows), float).T
+    for name, wanted in {"not `ambiguous`": 0, "`ambiguous`": 1}.items():
+        moves = abs(second - first)[np.isfinite(first + second) & (flagged == wanted)]
+        yield (
+            f"DRIONS and DRISHTI mirrored and compressed, {name}: change in AVR, mean / worst",
+            f"{moves.mean():.3f} / {moves.max():.3f} (n = {len(moves)})",
+        )
+
+
 def _pvbm(masks: dict[str, np.ndarray], x: int, y: int, radius: int) -> dict[str, float]:
     """PVBM's geometry and equivalents for arteries and veins, with one grid for its fractals."""
     from PVBM.CentralRetinalAnalysis import CREVBMs
@@ -252,7 +272,9 @@ def speed(split: str) -> Lines:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (drawn, ranks, labels, steadiness, pvbm, speed)}
+    parts = {
+        part.__name__: part for part in (drawn, ranks, labels, steadiness, ambiguity, pvbm, speed)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
     parser.add_argument("--split", default="test", choices=["train", "test"])

@@ -15,8 +15,9 @@ from jaxvessel import Measurer, UsageError, io, measure_masks, metrics
 from jaxvessel.cli import main
 from jaxvessel.fundus.index import read_index
 from jaxvessel.fundus.measure import read_av
-from jaxvessel.fundus.measure.classes import classify
+from jaxvessel.fundus.measure.classes import classify, confidence
 from jaxvessel.fundus.measure.columns import PER_REGION, QUALITY, SUMMARY
+from jaxvessel.fundus.measure.disc import Disc
 from jaxvessel.fundus.measure.graph import build_graph
 
 MANUAL = Path(__file__).parents[2] / "docs" / "measurements.md"
@@ -47,6 +48,16 @@ def classes_of(artery, vein, wrong=False):
     evidence = [np.float32(0.05 + 0.9 * mask) for mask in (artery, vein)]
     evidence = np.where(wrong, evidence[::-1], evidence)
     return classify(build_graph(soft, 1.0), soft, *evidence) * (artery | vein)
+
+
+def test_avr_confidence_weighs_zone_b_vessels_by_their_area():
+    artery, vein = straight(0, 6), straight(90, 12)
+    masks = {"artery": artery, "vein": vein}
+    graphs = {kind: build_graph(mask * np.uint8(255), 1.0) for kind, mask in masks.items()}
+    av = np.where(vein[..., None], [0.4, 0.4], [0.9, 0.0])
+    av[np.hypot(*(np.indices(vein.shape) - 256)) > 130] = 0.5  # beyond zone B
+    found = confidence(graphs, av, Disc(256, 256, 40, None))
+    assert found == pytest.approx((6 * 1 + 12 * 0.5) / 18, abs=0.02)
 
 
 @pytest.mark.parametrize("degrees", [35, 60, 90])

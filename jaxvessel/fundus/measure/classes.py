@@ -1,9 +1,12 @@
 """Gives each vessel one class between junctions, from a network's evidence for each pixel."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxvessel.fundus.measure.columns import ZONES
+from jaxvessel.fundus.measure.disc import Disc
 from jaxvessel.fundus.measure.graph import LEVEL, Graph, look_up
 from jaxvessel_kernels.vessel_classes import ARTERY, VEIN, paint
 
@@ -71,6 +74,23 @@ def classify(graph: Graph, soft: np.ndarray, artery: np.ndarray, vein: np.ndarra
     which = np.nonzero(covered)[0]
     radii = widths[gaps.segments[which]].min(axis=1) / 2
     return classes | paint(soft.shape, gaps.points[covered], radii, pair[which, 0], 0.0)
+
+
+def confidence(graphs: Mapping[str, Graph], av: np.ndarray, disc: Disc) -> float:
+    """The network's mean belief in the class that zone B's vessels were given, by their area.
+
+    `av` is its float32 (h, w, 2). One wide vein that passes for an artery can move AVR by 0.3.
+    """
+    beliefs, areas = [], []
+    inner, outer = ZONES["zone_b"]
+    for own, kind in enumerate(("artery", "vein")):
+        graph = graphs[kind]
+        radii = np.hypot(*(graph.points - (disc.row, disc.col)).T) / disc.radius
+        chosen = (radii >= inner) & (radii < outer) & np.isfinite(graph.widths)
+        both = look_up(av, graph.points[chosen]) + 1e-6
+        beliefs.append(both[:, own] / both.sum(1))
+        areas.append(graph.widths[chosen])
+    return float(np.average(np.concatenate(beliefs), weights=np.concatenate(areas)))
 
 
 def _log_odds(artery: np.ndarray, vein: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -85,11 +85,14 @@ SUMMARY = [
 ]
 QUALITY = [
     Quantity("quality", "Product of the four scores below; higher is better", unit="0 to 1"),
-    Quantity("quality_flags", "Any of blurred, exposure, obscured and uncertain", unit="text"),
+    Quantity(
+        "quality_flags", "Any of blurred, exposure, obscured, uncertain, ambiguous", unit="text"
+    ),
     Quantity("quality_sharpness", "Fine detail relative to coarse detail", unit="0 to 1"),
     Quantity("quality_exposure", "How far the retina is from black and from glare", unit="0 to 1"),
     Quantity("quality_field", "Share of the field that has vessels nearby", unit="0 to 1"),
     Quantity("quality_confidence", "The Dice score that the vessel model expects", unit="0 to 1"),
+    Quantity("avr_confidence", "How surely zone B's vessels are artery or vein", unit="0 to 1"),
 ]
 QUANTITIES = SUMMARY + [
     Quantity(

@@ -27,9 +27,10 @@ def unit_px(field_px: float) -> float:
 
 
 def look_up(image: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The pixels of an (h, w) image that are nearest to (..., 2) points."""
+    """The pixels of an (h, w, ...) image that are nearest to (..., 2) points."""
     nearest = tuple(np.rint(np.moveaxis(points, -1, 0)).astype(np.intp))
-    return image.ravel()[np.ravel_multi_index(nearest, image.shape, mode="clip")]
+    flat = np.ravel_multi_index(nearest, image.shape[:2], mode="clip")
+    return image.reshape(-1, *image.shape[2:])[flat]
 
 
 @dataclass(frozen=True)

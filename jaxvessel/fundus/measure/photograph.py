@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxvessel.fundus.field import field_diameter_px
 from jaxvessel.fundus.frame import Frame, Picture
-from jaxvessel.fundus.measure.classes import classify
+from jaxvessel.fundus.measure.classes import classify, confidence
 from jaxvessel.fundus.measure.columns import Row
 from jaxvessel.fundus.measure.disc import Disc, find_disc
 from jaxvessel.fundus.measure.graph import LEVEL, build_graph, class_graphs, unit_px
@@ -146,7 +146,9 @@ def measure_probabilities(
     to_input = np.stack([zoom, np.add(frame.box[:2], (zoom - 1) / 2)])
     source = "photograph" if frame.supplied is None else "mask"
     retina = Retina(masks, graphs, frame.inside, field_px, source, disc, to_input)
-    row = quality(frame, vessels.working, masks["vessel"]) | measure_retina(retina, scale)
+    row = measure_retina(retina, scale)
+    sure = confidence(graphs, av, disc) if isinstance(disc, Disc) and row["avr"] else None
+    row = quality(frame, vessels.working, masks["vessel"], sure) | row
     return Measurement(row, vessels, blend, classes, disc)
 
 

@@ -14,9 +14,12 @@ FLAGS = {
     "field": ("obscured", 0.7),
     "confidence": ("uncertain", 0.5),
 }
+_LEAST_AVR_CONFIDENCE = 0.8
 
 
-def quality(frame: Frame, probability: np.ndarray, mask: np.ndarray) -> Row:
+def quality(
+    frame: Frame, probability: np.ndarray, mask: np.ndarray, avr_confidence: float | None
+) -> Row:
     """The `QUALITY` columns, given the vessels' (h, w) probability and mask on the frame."""
     factor = _SIDE_PX / max(frame.inside.shape)
     size = tuple(max(1, round(side * factor)) for side in frame.inside.shape[::-1])
@@ -30,8 +33,11 @@ def quality(frame: Frame, probability: np.ndarray, mask: np.ndarray) -> Row:
         "confidence": _confidence(probability, mask),
     }
     flags = [flag for name, (flag, limit) in FLAGS.items() if scores[name] < limit]
+    if avr_confidence is not None and avr_confidence < _LEAST_AVR_CONFIDENCE:
+        flags.append("ambiguous")
     row: Row = {"quality": float(np.prod(list(scores.values()))), "quality_flags": " ".join(flags)}
-    return row | {f"quality_{name}": score for name, score in scores.items()}
+    row |= {f"quality_{name}": score for name, score in scores.items()}
+    return row | {"avr_confidence": avr_confidence}
 
 
 def _sharpness(green: np.ndarray, inside: np.ndarray) -> float:
