@@ -45,6 +45,7 @@ setup_commands:
   - sudo apt-get update && sudo apt-get install -y python3-venv
   - test -d ~/jaxvessel-env || python3 -m venv ~/jaxvessel-env
   - grep -q jaxvessel-env ~/.bashrc || echo 'export PATH=~/jaxvessel-env/bin:$PATH' >> ~/.bashrc
+  - ~/jaxvessel-env/bin/pip uninstall -y jaxvessel # or pip would keep old code of the same version
 
 head_setup_commands:
   - ~/jaxvessel-env/bin/pip install ray==2.61.0 boto3 "$(ls -t ~/jaxvessel-dist/jaxvessel-*.whl | head -1)[s3]"

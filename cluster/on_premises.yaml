@@ -22,6 +22,7 @@ file_mounts:
 setup_commands:
   - test -d ~/jaxvessel-env || python3 -m venv ~/jaxvessel-env
   - grep -q jaxvessel-env ~/.bashrc || echo 'export PATH=~/jaxvessel-env/bin:$PATH' >> ~/.bashrc
+  - ~/jaxvessel-env/bin/pip uninstall -y jaxvessel # or pip would keep old code of the same version
   # With NVIDIA GPUs, put [cuda] before the closing quote.
   - ~/jaxvessel-env/bin/pip install ray==2.61.0 "$(ls -t ~/jaxvessel-dist/jaxvessel-*.whl | head -1)"
 

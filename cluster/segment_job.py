@@ -10,7 +10,7 @@ IN and OUT are absolute paths or URLs that every node can reach. The options are
 import sys
 
 from jaxvessel.cli import main
-from jaxvessel.cli.archive_options import job_arguments
+from jaxvessel.cli.job import job_arguments
 
 if __name__ == "__main__":
     sys.exit(main(["segment", *job_arguments(sys.argv[1:])]))

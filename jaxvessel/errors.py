@@ -1,5 +1,7 @@
 """The two kinds of error that users are meant to read."""
 
+import shlex
+import sys
 from importlib import import_module
 from types import ModuleType
 
@@ -17,7 +19,10 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(
-            f"{error.name} is not installed. "
-            f'In the jaxvessel source folder, run: pip install ".[{extra}]"'
-        ) from error
+        raise UsageError(not_installed(error.name or module, extra)) from error
+
+
+def not_installed(module: str, extra: str) -> str:
+    # Through this interpreter, pip sees the jaxvessel that is installed, wherever that came from.
+    command = f'{shlex.quote(sys.executable)} -m pip install "jaxvessel[{extra}]"'
+    return f"{module} is not installed. Run: {command}"

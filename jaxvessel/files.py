@@ -1,15 +1,27 @@
-"""Writing a single file safely. Output folders have their own way, in `archive.storage`."""
+"""Single local files. Output folders have their own way, in `archive.storage`."""
 
 import os
+import re
 from pathlib import Path
+
+from jaxvessel.errors import UsageError
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+:/")  # a Path keeps one of the two slashes
 
 
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file so that an interruption leaves the old one whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    local_path(path).parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_bytes(content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Refuse a URL, which pathlib would take for a folder named like `s3:`."""
+    if _URL.match(os.fspath(path)):
+        raise UsageError(f"{path}: give a local path here, not a URL")
+    return Path(path)

@@ -29,10 +29,12 @@ def read_record(out: str | os.PathLike[str]) -> dict[str, Any]:
     """What made the results in a folder: `task`, `version`, `settings` and `columns`."""
     location = f"{storage.locate(out)}/{RECORD}"
     try:
-        record = json.loads(storage.read_file(location))
-        version = record["jaxvessel_format"]
+        content = storage.read_file(location)
     except FileNotFoundError:
         raise UsageError(f"{out} holds no results: it has no {RECORD}") from None
+    try:
+        record = json.loads(content)
+        version = record["jaxvessel_format"]
     except (ValueError, KeyError, TypeError):
         raise UsageError(f"{location} is damaged, or was not written by jaxvessel") from None
     if version != FORMAT:

@@ -163,7 +163,7 @@ def _dispatch(
         Driver(ProcessCrew(task, slots), folder, everything, tally).run()
         return
     if plan.suspects:
-        log.info("Trying %d inputs apart, as an earlier run died on them.", len(plan.suspects))
+        log.info("Starting with the %d inputs under way when a run died.", len(plan.suspects))
         crew = ProcessCrew(task, [Slot("", cores, "any")])
         Driver(crew, folder, Schedule([], plan.suspects), tally).run()
     if plan.pending:

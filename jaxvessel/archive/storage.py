@@ -5,15 +5,16 @@ import re
 import shutil
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from jaxvessel.errors import UsageError
+from jaxvessel.errors import UsageError, require
 
 STATE = ".jaxvessel"  # the runner's own folder inside an output folder
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+(://|::)")
+_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 _PROCESS = os.urandom(6).hex()  # process ids repeat from one node to the next
 _temporary_numbers = count()
 
@@ -49,6 +50,9 @@ def filesystem(url: str) -> tuple[Any, str]:
     """A URL's fsspec file system, and the path within it."""
     import fsspec
 
+    for scheme in re.findall(r"(\w+)://", url):
+        if scheme in _EXTRAS:
+            require(*_EXTRAS[scheme])
     try:
         # Cached listings would hide what other workers and runs have written since.
         return fsspec.core.url_to_fs(url, use_listings_cache=False)
@@ -56,11 +60,22 @@ def filesystem(url: str) -> tuple[Any, str]:
         raise UsageError(f"cannot use {url}: {error}") from error
 
 
+@contextmanager
+def _reaching(url: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except Exception as error:  # each cloud library has its own, as for missing credentials
+        raise OSError(f"cannot reach {url}: {error}") from error
+
+
 def open_file(location: str) -> IO[bytes]:
     if not is_url(location):
         return open(location, "rb")
     fs, path = filesystem(location)
-    return fs.open(path, "rb", block_size=2**20)
+    with _reaching(location):
+        return fs.open(path, "rb", block_size=2**20)
 
 
 def read_file(location: str, start: int = 0, size: int | None = None) -> bytes:
@@ -68,7 +83,8 @@ def read_file(location: str, start: int = 0, size: int | None = None) -> bytes:
         fs, path = filesystem(location)
         if size == 0:
             return b""
-        return fs.cat_file(path, start=start or None, end=size and start + size)
+        with _reaching(location):
+            return fs.cat_file(path, start=start or None, end=size and start + size)
     with open(location, "rb", buffering=0 if size is None else -1) as file:
         if start:
             file.seek(start)
@@ -78,12 +94,8 @@ def read_file(location: str, start: int = 0, size: int | None = None) -> bytes:
 def status(location: str) -> Status:
     if is_url(location):
         fs, path = filesystem(location)
-        try:
+        with _reaching(location):
             return _remote_status(fs.info(path))
-        except FileNotFoundError:
-            raise
-        except Exception as error:  # each cloud library has its own, as for missing credentials
-            raise OSError(f"cannot reach {location}: {error}") from error
     found = os.stat(location)
     kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "folder"}
     return Status(
@@ -102,7 +114,9 @@ def exists(location: str) -> bool:
 def remote_files(url: str) -> Iterator[tuple[str, Status]]:
     """Every file below a URL, by its path below it, from one listing."""
     fs, root = filesystem(url)
-    for path, info in fs.find(root, detail=True).items():
+    with _reaching(url):
+        found = fs.find(root, detail=True)
+    for path, info in found.items():
         if info["type"] == "file" and not path.endswith("/"):
             yield path[len(root) :].lstrip("/"), _remote_status(info)
 

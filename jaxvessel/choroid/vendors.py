@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from jaxvessel.choroid.scan import EYES, Scan, layout
-from jaxvessel.errors import InputError
+from jaxvessel.errors import InputError, not_installed
 from jaxvessel.io import MAX_STACK_PIXELS, read_image
 
 VOL, E2E, FDA = b"HSF-OCT", b"CMDb", b"FOCT"  # How each file begins
@@ -61,9 +61,7 @@ def read_e2e(path: Path, series: int | None) -> Scan:
         from eyepy.io.he import HeE2eReader
         from eyepy.io.he.e2e_format import TypesEnum
     except ModuleNotFoundError:
-        raise InputError(
-            'E2E files need eyepy. In the jaxvessel source folder, run: pip install ".[oct]"'
-        ) from None
+        raise InputError(not_installed("eyepy, which reads E2E files,", "oct")) from None
     with HeE2eReader(path) as reader:
         found = [one for one in reader.series if one.get_bscan_meta()]
         if not found:

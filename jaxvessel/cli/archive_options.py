@@ -3,7 +3,6 @@
 import argparse
 import re
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -81,29 +80,6 @@ def finish(summary: "Summary") -> int:
         print(f"failed: {name}: {reason}", file=sys.stderr)
     print(summary)
     return 1 if summary.failed else 0
-
-
-def job_arguments(words: Sequence[str]) -> list[str]:
-    """Turn a job script's `IN... OUT [OPTION...]` into a command's arguments.
-
-    `ray submit` passes its arguments through a shell unquoted, so a path arrives split at its
-    spaces. Paths on a cluster are absolute or URLs, which tells a new one from a loose piece.
-    """
-    joined: list[str] = []
-    for word in words:
-        continues = joined and re.match(rf"(--[a-z-]+=)?({_PATH})", joined[-1])
-        if continues and not re.match(f"{_PATH}|{_OPTION}", word):
-            joined[-1] += " " + word
-        else:
-            joined.append(word)
-    paths = next((n for n, word in enumerate(joined) if re.match(_OPTION, word)), len(joined))
-    if paths >= 2 and not any(re.match(r"-o$|--out(=|$)", word) for word in joined):
-        joined.insert(paths - 1, "--out")
-    return joined if "--ray" in {w.partition("=")[0] for w in joined} else [*joined, "--ray=auto"]
-
-
-_PATH = r"/|[a-z0-9]+://"
-_OPTION = r"--[a-z0-9]|-[oh]$"
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
 from jaxvessel.errors import UsageError
+from jaxvessel.files import local_path
 
 _ROLES = {
     "raw": "grey values",
@@ -127,7 +128,7 @@ def _train(args: argparse.Namespace) -> int:
     from jaxvessel.em.train import train_model
 
     check_sources(_given(args, *_ROLES), args.volumes + args.pixels_from)
-    if args.out.is_dir() or args.out.suffix.lower() in SUFFIXES:
+    if local_path(args.out).is_dir() or args.out.suffix.lower() in SUFFIXES:
         raise UsageError(f"{args.out}: -o takes the model's file, such as model.safetensors")
     if args.out.exists() and not args.overwrite:
         raise UsageError(f"{args.out} exists; pass --overwrite to replace it")

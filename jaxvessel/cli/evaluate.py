@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxvessel.errors import UsageError
+from jaxvessel.files import local_path
 
 _OPTIONS = ("results", "observer", "datasets", "split", "threshold", "erode_px", "by_width")
 
@@ -60,6 +61,7 @@ def probability_or_rule(text: str) -> float | str:
 def run(args: argparse.Namespace) -> int:
     if args.errors and not args.out:
         raise UsageError("--errors needs -o FOLDER")
+    local_path(args.out or "")
     if args.results:
         from jaxvessel.choroid.evaluate import evaluate_tracings, holds_choroids
 

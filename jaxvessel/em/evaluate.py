@@ -18,7 +18,7 @@ from jaxvessel.em.segment import prepare
 from jaxvessel.em.stages import Work, region_graphs
 from jaxvessel.em.volume import Volume, VolumeLike, as_volumes
 from jaxvessel.errors import UsageError
-from jaxvessel.files import replace_file
+from jaxvessel.files import local_path, replace_file
 from jaxvessel.io.tables import encode_csv
 
 
@@ -39,7 +39,7 @@ def evaluate_model(
     for volume in given:
         volume.check(["neurons", *model.needs], model.axes)
     if out is not None:
-        Path(out).mkdir(parents=True, exist_ok=True)
+        local_path(out).mkdir(parents=True, exist_ok=True)
     policy = model.policy
     cases: list[LabelledGraph] = []
     borders = []

@@ -21,6 +21,7 @@ from jaxvessel import metrics
 from jaxvessel.cores import usable_cores
 from jaxvessel.engine import runtime
 from jaxvessel.errors import UsageError
+from jaxvessel.files import local_path
 from jaxvessel.fundus.examples import INSIDE, LABELS, RGB, SCORED, no_retina_examples, read_example
 from jaxvessel.fundus.index import Row, read_index
 from jaxvessel.fundus.liskowski.protocols import train_recipe
@@ -66,10 +67,11 @@ def train(
         progress: Show a progress bar, if there is a terminal.
         **changes: Fields of the recipe to change, such as `steps`.
     """
+    out = local_path(out)
     runtime.prepare()
     if isinstance(recipe, str) and recipe.startswith("liskowski") and start_from is None:
         # Of a U-Net's recipe, only its target and teacher decide which rows are used.
-        fitted, held, _ = _choose_rows(index, RECIPES["accurate"], datasets, validation_share, seed)
+        fitted, held, _ = _choose_rows(index, RECIPES["teacher"], datasets, validation_share, seed)
         return train_recipe(recipe, fitted, held, out, seed=seed, progress=progress, **changes)
     parent = None if start_from is None else load_model(start_from)
     recipe = replace(_choose_recipe(recipe, parent), **changes)

@@ -131,7 +131,8 @@ def _read(
     try:
         data = source if isinstance(source, bytes) else Path(source).read_bytes()
     except OSError as error:
-        raise InputError(f"{name}: cannot be read ({error.strerror})") from error
+        cause = "only the archive calls read URLs" if "://" in str(source) else error.strerror
+        raise InputError(f"{name}: cannot be read ({cause})") from error
     kind = "gzip"
     try:
         if data.startswith(b"\x1f\x8b"):

@@ -1,5 +1,6 @@
 """One pass over the results, keeping only what the page needs."""
 
+import posixpath
 import re
 from array import array
 from collections import Counter, defaultdict
@@ -25,7 +26,7 @@ class Survey:
     flagged: int | None = None  # None if the task has no flags
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
-    folders: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    folders: Counter[tuple[str, str]] = field(default_factory=Counter)  # By folder and status
 
 
 def take_survey(results: Iterable[Result], columns: Sequence[dict[str, Any]]) -> Survey:
@@ -34,8 +35,8 @@ def take_survey(results: Iterable[Result], columns: Sequence[dict[str, Any]]) ->
     flags = [name for name in textual if name.endswith("flags")]
     survey, values, flagged = Survey(), array("f"), 0
     for result in results:
-        folder = survey.folders[result.name.split("/")[0] if "/" in result.name else ""]
-        folder[result.status] += 1
+        folder = result.name.rpartition("/")[0]
+        survey.folders[folder, result.status] += 1
         if result.reason:
             # What is in brackets, and numbers, differ from file to file.
             cause = _NUMBER.sub("N", result.reason.replace(result.name, "…").split(" (")[0])
@@ -48,7 +49,7 @@ def take_survey(results: Iterable[Result], columns: Sequence[dict[str, Any]]) ->
         values.extend([np.nan if row[name] is None else row[name] for name in numeric])
         if any(row[name] for name in flags):
             flagged += 1
-            folder["flagged"] += 1
+            survey.folders[folder, "flagged"] += 1
         for name in textual:
             if row[name] not in (None, ""):
                 items = _NUMBER.sub("N", str(row[name])).split(";")
@@ -57,6 +58,15 @@ def take_survey(results: Iterable[Result], columns: Sequence[dict[str, Any]]) ->
     survey.numbers = dict(zip(numeric, table.T, strict=True))
     survey.flagged = flagged if flags else None
     return survey
+
+
+def top_folders(survey: Survey) -> dict[str, Counter[str]]:
+    """Counts by status for each folder at the first level where the inputs' paths part."""
+    shared = posixpath.commonpath([folder for folder, _ in survey.folders] or [""])
+    tops: dict[str, Counter[str]] = defaultdict(Counter)
+    for (folder, status), count in survey.folders.items():
+        tops[folder[len(shared) :].lstrip("/").partition("/")[0]][status] += count
+    return tops
 
 
 def worst(survey: Survey, count: int, by: str | None) -> list[tuple[int, str]]:

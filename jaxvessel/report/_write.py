@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxvessel.archive import Result, read_record, read_results, storage
 from jaxvessel.errors import UsageError
-from jaxvessel.files import replace_file
+from jaxvessel.files import local_path, replace_file
 from jaxvessel.report._html import Markup, card, figure, histogram, number, share, table, tag
 from jaxvessel.report._pictures import thumbnails
-from jaxvessel.report._survey import Survey, take_survey, worst
+from jaxvessel.report._survey import Survey, take_survey, top_folders, worst
 
 MAX_PICTURES = 200
 _MOST_ROWS = 30  # Of causes or of folders
@@ -47,12 +47,12 @@ def write_report(
     """
     if not 0 <= pictures <= MAX_PICTURES or seed < 0:
         raise UsageError(f"ask for 0 to {MAX_PICTURES} pictures, and a seed of 0 or more")
+    if page is not None and local_path(page).suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"{page}: the report's name must end in .html")
     record, folder = read_record(out), storage.Folder(storage.locate(out))
     numeric = [column["name"] for column in record["columns"] if column["kind"] in ("float", "int")]
     if worst_by not in (None, *numeric):
         raise UsageError(f"{out} has no column of numbers named {worst_by!r}: see its columns.csv")
-    if page is not None and Path(page).suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"{page}: the report's name must end in .html")
     by = worst_by or ("quality" if "quality" in numeric else None)
     survey = take_survey(read_results(out), record["columns"])
     title = f"Report on {folder.location.rpartition('/')[2]}"
@@ -88,7 +88,7 @@ def _section(title: str, *body: object) -> Markup:
 
 def _counts(survey: Survey, record: dict[str, Any]) -> Iterator[Markup]:
     about = f"jaxvessel {record['version']} {record['task']}, begun {record['created']}. "
-    yield tag("p", about, "Inputs that the run has not reached are not counted.", class_="quiet")
+    yield tag("p", about, "Only inputs that have a result so far are counted.", class_="quiet")
     ok, failed = len(survey.names), survey.causes.total()
     counts = {"inputs": f"{ok + failed:,}", "ok": share(ok, ok + failed)}
     counts["failed"] = share(failed, ok + failed)
@@ -98,10 +98,10 @@ def _counts(survey: Survey, record: dict[str, Any]) -> Iterator[Markup]:
         "div", *(tag("div", tag("b", n), what) for what, n in counts.items()), class_="counts"
     )
     # Top folders are often sites or cameras. One for each participant would say nothing.
-    if 1 < len(survey.folders) <= _MOST_ROWS:
+    if 1 < len(folders := top_folders(survey)) <= _MOST_ROWS:
         kinds = ["failed"] if survey.flagged is None else ["failed", "flagged"]
         rows = []
-        for name, tally in sorted(survey.folders.items()):
+        for name, tally in sorted(folders.items()):
             total = tally["ok"] + tally["failed"]
             rows.append([name or "(top)", f"{total:,}", *(share(tally[k], total) for k in kinds)])
         yield _section("By folder", table(["Folder", "Inputs", *map(str.title, kinds)], rows))

@@ -11,7 +11,7 @@ import yaml
 from archive_toy import make_files, outputs, rows
 
 from jaxvessel.cli import main
-from jaxvessel.cli.archive_options import job_arguments
+from jaxvessel.cli.job import job_arguments
 
 CLUSTER = Path(__file__).parents[2] / "cluster"
 
@@ -89,8 +89,8 @@ def test_the_configs_pass_rays_schema(run):
         ("/in /out", "/in|--out|/out|--ray=auto"),
         ("in out --ray local", "in|--out|out|--ray|local"),
         (
-            "/a b/c - d /e s3://f/g h --measure",
-            "/a b/c - d|/e|--out|s3://f/g h|--measure|--ray=auto",
+            "/a b/c - d /e memory://f/g h --measure",
+            "/a b/c - d|/e|--out|memory://f/g h|--measure|--ray=auto",
         ),
         (
             "/a b -o /c d --model=/e f --workers 2",
@@ -100,3 +100,9 @@ def test_the_configs_pass_rays_schema(run):
 )
 def test_paths_split_by_a_shell_are_put_together(words, expected):
     assert job_arguments(words.split()) == expected.split("|")
+
+
+def test_a_relative_out_is_not_glued_to_the_last_input(tmp_path):
+    with pytest.raises(SystemExit, match="absolute path"):
+        job_arguments(["/site1", str(tmp_path), "results"])
+    assert job_arguments(["/in", f"{tmp_path} 2"])[:3] == ["/in", "--out", f"{tmp_path} 2"]

@@ -117,6 +117,14 @@ def test_page_in_chromium(inputs, tmp_path, visit, capsys):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+def test_folders_are_counted_where_the_paths_part(inputs, tmp_path, visit):
+    (tmp_path / "deep/study").mkdir(parents=True)
+    inputs.rename(tmp_path / "deep/study/2026")
+    run_archive(Brightness(), [tmp_path / "deep"], tmp_path / "out")
+    page = visit(write_report(tmp_path / "out", pictures=0))
+    assert texts(page, "#by-folder td")[::4] == ["a", "b"]
+
+
 def test_without_quality_the_most_unusual_are_worst(inputs, tmp_path, visit):
     run_archive(Brightness("score"), [inputs], tmp_path / "out")
     page = visit(write_report(tmp_path / "out", pictures=2))

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxvessel import io
 from jaxvessel.errors import InputError, UsageError
+from jaxvessel.files import local_path
 from jaxvessel.fundus.index import Row
 from jaxvessel.fundus.models import target_of
 
@@ -64,7 +65,7 @@ def from_observer() -> Examinee:
 
 def from_folder(folder: str | os.PathLike[str], index: Sequence[Row]) -> Examinee:
     """An output folder, or a plain folder of PNG masks named like the photographs."""
-    out = Path(folder)
+    out = local_path(folder)
     if not out.is_dir():
         raise UsageError(f"{out}: no such folder")
     masks = out / "masks" if (out / "masks").is_dir() else out
