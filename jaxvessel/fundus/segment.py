@@ -84,9 +84,10 @@ class Segmenter:
             Som(**self.model.architecture) if is_som else Engine(self.model, **engine_options)
         )
 
-    def probabilities(self, frame: Frame) -> np.ndarray:
-        """float32 (h, w, classes) on the frame, whatever size the model itself works at."""
-        working = frame.at_size(self.model.preprocessing["diameter_px"])
+    def probabilities(self, frame: Frame, zoom: float = 1.0) -> np.ndarray:
+        """float32 (h, w, classes) on the frame. The model works at `zoom` times its usual size."""
+        least_px, most_px = (round(zoom * px) for px in self.model.preprocessing["diameter_px"])
+        working = frame.at_size((least_px, most_px))
         pixels = working.pixels
         if self.model.preprocessing.get("local_contrast"):
             pixels = contrast_image(pixels, working.inside)

@@ -26,6 +26,9 @@ AV_COLOURS = [(0, 0, 0), (255, 0, 0), (0, 0, 255), (0, 255, 0)]
 # high. So arteries and veins take their edges from both models. Chosen on training rows.
 _VESSEL_SHARE = 0.5
 _AV_LEVEL = 0.46
+# A narrow camera magnifies, which shows in the disc's share of the field. Classes are then steadier
+# with a second look at a reduced picture, though its edges are worse. Chosen on training rows.
+_LARGE_DISC, _SECOND_ZOOM = 0.15, 2 / 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,35 +122,39 @@ class Measurer:
     def measure(self, vessels: Segmentation, listed_pixel_size: str = "") -> Measurement:
         """Measure a photograph that has been segmented."""
         frame = vessels.frame
-        av = self._av.probabilities(frame)
-        disc = _soft(self._disc.probabilities(frame)[..., 0], self._disc.threshold)
+        field_px = float(field_diameter_px(frame.inside))
+        soft_disc = _soft(self._disc.probabilities(frame)[..., 0], self._disc.threshold)
+        disc = find_disc(soft_disc, field_px)
+        av = evidence = self._av.probabilities(frame)
+        if isinstance(disc, Disc) and 2 * disc.radius > _LARGE_DISC * field_px:
+            evidence = (av + self._av.probabilities(frame, _SECOND_ZOOM)) / 2
         scale = replace(self._scale, listed=listed_pixel_size, dicom=frame.pixel_size_um)
-        return measure_probabilities(vessels, av, disc, scale)
+        return _measure_maps(vessels, av, evidence, disc, scale)
 
 
-def measure_probabilities(
-    vessels: Segmentation, av: np.ndarray, soft_disc: np.ndarray, scale: Scale
+def _measure_maps(
+    vessels: Segmentation, av: np.ndarray, evidence: np.ndarray, disc: Disc | str, scale: Scale
 ) -> Measurement:
-    """All that follows the networks, on the frame. `av` is float32 (h, w, 2)."""
+    """All that follows the networks, on the frame. Of the two float32 (h, w, 2) maps, `av` gives
+    the edges and `evidence` the classes.
+    """
     frame = vessels.frame
     field_px = float(field_diameter_px(frame.inside))
     unit = unit_px(field_px)
     soft = _soft(vessels.working, vessels.threshold)
     graph = build_graph(soft, unit)
-    artery, vein = cv2.split(av)
-    blend = _blend(vessels, artery, vein)
+    blend = _blend(vessels, *cv2.split(av))
     soft_av = _soft(blend, _AV_LEVEL)
-    classes = classify(build_graph(soft_av, unit), soft_av, artery, vein)
+    classes = classify(build_graph(soft_av, unit), soft_av, *cv2.split(evidence))
     artery, vein = soft_av * (classes & ARTERY), soft_av * (classes >> 1)
     graphs = {"vessel": graph} | class_graphs(artery, vein, unit)
     masks = {"vessel": soft > 127, "artery": artery > 127, "vein": vein > 127}
-    disc = find_disc(soft_disc, field_px)
     zoom = np.divide(frame.box[2:], frame.inside.shape)
     to_input = np.stack([zoom, np.add(frame.box[:2], (zoom - 1) / 2)])
     source = "photograph" if frame.supplied is None else "mask"
     retina = Retina(masks, graphs, frame.inside, field_px, source, disc, to_input)
     row = measure_retina(retina, scale)
-    sure = confidence(graphs, av, disc) if isinstance(disc, Disc) and row["avr"] else None
+    sure = confidence(graphs, evidence, disc) if isinstance(disc, Disc) and row["avr"] else None
     row = quality(frame, vessels.working, masks["vessel"], sure) | row
     return Measurement(row, vessels, blend, classes, disc)
 
