@@ -21,7 +21,7 @@ def add_parser(commands: Any) -> None:
     add(
         "--recipe",
         metavar="NAME",
-        help="default, accurate, av, disc, liskowski or liskowski-VARIANT (default: default)",
+        help="default (if left out), accurate, teacher, av, disc, liskowski[-VARIANT]",
     )
     add("--from", dest="start_from", metavar="NAME|FILE", help="fine-tune this model")
     add("--dataset", dest="datasets", action="append", metavar="NAME", help="use only these sets")

@@ -1,6 +1,6 @@
 """How each shipped U-Net is trained."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _WINDOWS_PX = [560, 768, 1024]
@@ -52,25 +52,26 @@ _VESSEL_SHARES = {
     **{"TONGREN": 1.0, "ORVS": 0.3, "IOSTAR": 0.7, "DRISHTI": 0.7, "DRIONS": 0.5},
 }
 
+_TEACHER = Recipe(
+    "vessels",
+    _unet([32, 64, 96, 128], [2, 2, 2, 2], [4, 4, 2], passes=2),
+    (512, 1024),
+    steps=16_000,
+    degradation=0.7,
+    shares=_VESSEL_SHARES,
+    no_retina_share=0.03,
+)
+
 RECIPES = {
-    "default": Recipe(
-        "vessels",
-        _unet([16, 32, 64, 64], [2, 2, 2, 2], [2, 4, 2]),
-        (512, 1024),
+    "teacher": _TEACHER,
+    "default": replace(
+        _TEACHER,
+        architecture=_unet([16, 32, 64, 64], [2, 2, 2, 2], [2, 4, 2]),
         steps=40_000,
-        degradation=0.7,
-        shares=_VESSEL_SHARES,
-        no_retina_share=0.03,
         teacher="accurate",
     ),
-    "accurate": Recipe(
-        "vessels",
-        _unet([32, 64, 96, 128], [2, 2, 2, 2], [4, 4, 2], passes=2),
-        (512, 1024),
-        steps=16_000,
-        degradation=0.7,
-        shares=_VESSEL_SHARES,
-        no_retina_share=0.03,
+    "accurate": replace(
+        _TEACHER, steps=40_000, shares=_VESSEL_SHARES | {"ORVS": 0.7}, teacher="accurate"
     ),
     "av": Recipe(
         "av",
