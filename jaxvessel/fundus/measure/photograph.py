@@ -28,7 +28,8 @@ _VESSEL_SHARE = 0.5
 _AV_LEVEL = 0.46
 # A narrow camera magnifies, which shows in the disc's share of the field. Classes are then steadier
 # with a second look at a reduced picture, though its edges are worse. Chosen on training rows.
-_LARGE_DISC, _SECOND_ZOOM = 0.15, 2 / 3
+_LARGE_DISC = (0.135, 0.165)  # the second look counts for more and more, so that nothing jumps
+_SECOND_ZOOM = 2 / 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,8 +127,9 @@ class Measurer:
         soft_disc = _soft(self._disc.probabilities(frame)[..., 0], self._disc.threshold)
         disc = find_disc(soft_disc, field_px)
         av = evidence = self._av.probabilities(frame)
-        if isinstance(disc, Disc) and 2 * disc.radius > _LARGE_DISC * field_px:
-            evidence = (av + self._av.probabilities(frame, _SECOND_ZOOM)) / 2
+        share = 2 * disc.radius / field_px if isinstance(disc, Disc) else 0
+        if weight := float(np.interp(share, _LARGE_DISC, (0, 0.5))):
+            evidence = av + weight * (self._av.probabilities(frame, _SECOND_ZOOM) - av)
         scale = replace(self._scale, listed=listed_pixel_size, dicom=frame.pixel_size_um)
         return _measure_maps(vessels, av, evidence, disc, scale)
 
