@@ -23,7 +23,7 @@ from jaxvessel.models.networks import load_network
 
 # Not float16: activations of the larger U-Nets overflow it.
 PRECISIONS = ("float32", "bfloat16")
-_ACCELERATOR_LANES = 3  # batches in flight per device, so that copies overlap with arithmetic
+_ACCELERATOR_LANES = 2  # batches in flight per device, so that copies overlap with arithmetic
 
 Signature = tuple[tuple[int, ...], int, np.dtype]  # a window's sides, channels and dtype
 Window = tuple[np.ndarray, np.ndarray]  # pixels, and which of them are inside

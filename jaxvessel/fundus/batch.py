@@ -13,8 +13,7 @@ from jaxvessel.cores import usable_cores
 from jaxvessel.errors import UsageError
 from jaxvessel.fundus.frame import Picture
 from jaxvessel.fundus.models import ModelSource
-from jaxvessel.fundus.segment import Segmentation, Segmenter
-from jaxvessel.models import Model, load_model
+from jaxvessel.fundus.segment import Segmentation, Segmenter, recent_segmenter
 
 
 def segment_iter(
@@ -29,7 +28,7 @@ def segment_iter(
         images = [images]  # type: ignore[list-item]
     if isinstance(model, Segmenter) and options:
         raise UsageError(f"give {', '.join(options)} to the Segmenter when it is made")
-    segmenter = model if isinstance(model, Segmenter) else _segmenter(load_model(model), options)
+    segmenter = model if isinstance(model, Segmenter) else recent_segmenter(model, **options)
     return _stream(segmenter, images, fovs)
 
 
@@ -61,18 +60,6 @@ def _is_one_array(images: object) -> bool:
     if not isinstance(images, np.ndarray) or images.dtype.kind in "OSU":
         return False
     return images.ndim == 2 or (images.ndim == 3 and images.shape[-1] <= 4)
-
-
-_recent: dict[str, Segmenter] = {}
-
-
-def _segmenter(model: Model, options: dict[str, Any]) -> Segmenter:
-    """Keeps the last few, so that calling `segment_batch` in a loop loads and compiles once."""
-    key = f"{model.checksum}{sorted(options.items())}"
-    _recent[key] = segmenter = _recent.pop(key, None) or Segmenter(model, **options)
-    for stale in list(_recent)[:-4]:
-        _recent.pop(stale, None)
-    return segmenter
 
 
 def _stream(

@@ -112,7 +112,20 @@ class Segmenter:
 
     def threads(self, cores: int) -> int:
         """How many photographs to have under way. An accelerator needs spares to fill batches."""
-        return cores if self.engine.backend.platform == "cpu" else 2 * cores + 4
+        return cores if self.engine.backend.platform == "cpu" else max(3, 2 * cores)
+
+
+_recent: dict[str, Segmenter] = {}
+
+
+def recent_segmenter(source: ModelSource, **options: Any) -> Segmenter:
+    """A `Segmenter`. The last few are kept, so that calls in a loop load and compile once."""
+    model = load_fundus_model(source)
+    key = f"{model.checksum}{sorted(options.items())}"
+    _recent[key] = segmenter = _recent.pop(key, None) or Segmenter(model, **options)
+    for stale in list(_recent)[:-4]:
+        _recent.pop(stale, None)
+    return segmenter
 
 
 def _check_retina(result: Segmentation) -> None:

@@ -60,10 +60,10 @@ class SegmentTask(Task):
         return {"fov": self.fov}
 
     def start(self, cores: int) -> Callable[[Input], Output]:
-        from jaxvessel.fundus.segment import Segmenter
+        from jaxvessel.fundus.segment import recent_segmenter
 
         cv2.setNumThreads(1)  # each core already has a photograph of its own
-        self._segmenter = Segmenter(
+        self._segmenter = recent_segmenter(
             self.model,
             threshold=self.threshold,
             precision=self.precision,

@@ -13,6 +13,11 @@ from jaxvessel.models.tiling import Backend, Tiling
 from jaxvessel_kernels import contrast, layers
 from jaxvessel_kernels.layers import Implementation
 
+_KERNELS: dict[Backend, Implementation] = {
+    Backend("cpu", "float32"): "numba",
+    Backend("gpu", "bfloat16", hopper=True): "pallas",
+}
+
 
 def _layer(shape: tuple[int, ...], gain: float, rngs: nnx.Rngs) -> Layer:
     """He's initial values, scaled by `gain`."""
@@ -71,7 +76,7 @@ class UNet(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.axes, self.fold, self.local_contrast, self.passes = axes, fold, local_contrast, passes
-        self.numba_fits = axes == 2 and all(w % layers.CHANNEL_MULTIPLE == 0 for w in widths)
+        self.kernels_fit = axes == 2 and all(w % layers.CHANNEL_MULTIPLE == 0 for w in widths)
         pairs = list(zip(widths[:-1], widths[1:], strict=True))  # noqa: RUF007
         block = axes * [2]
         self.stem = _layer((*axes * [4 if fold else 3], channels, widths[0]), 0.7, rngs)
@@ -100,13 +105,13 @@ class UNet(nnx.Module):
         return self._logits(self._normalise(image, inside, dtype, "xla"), inside, "xla")
 
     def predict(self, window: Array, inside: Array, backend: Backend) -> Array:
-        fast = self.numba_fits and backend == Backend("cpu", "float32")
+        kernels = _KERNELS.get(backend, "xla") if self.kernels_fit else "xla"
         is_rgb = window.dtype == jnp.uint8 and window.shape[-1] == 3
-        x = self._normalise(window, inside, backend.dtype, "numba" if fast and is_rgb else "xla")
+        x = self._normalise(window, inside, backend.dtype, kernels if is_rgb else "xla")
         total: Array | float = 0.0
         for mirror in [(), (0, 1), (0,), (1,)][: self.passes]:
             views = jnp.flip(x, mirror), jnp.flip(inside, mirror)
-            logits = self._logits(*views, "numba" if fast else "xla")
+            logits = self._logits(*views, kernels)
             total += jnp.flip(jax.nn.sigmoid(logits), mirror)
         return jnp.where(inside[..., None], total / self.passes, 0)
 

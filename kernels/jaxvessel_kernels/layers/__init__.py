@@ -6,7 +6,8 @@ implementation can skip those pixels altogether.
 
 Arrays are `(*spatial, channels)`, kernels `(*taps, in, out)` and `inside` is bool at the output's
 size. "xla" runs anywhere, in 2D or 3D, and has gradients. "numba" is for 2D float32 inference on
-the CPU, with output channels in multiples of `CHANNEL_MULTIPLE`.
+the CPU, with output channels in multiples of `CHANNEL_MULTIPLE`. "pallas" is for 2D bfloat16
+inference on an NVIDIA GPU, and leaves to XLA the layers that XLA does as fast.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Implementation = Literal["xla", "numba"]
+Implementation = Literal["xla", "numba", "pallas"]
 CHANNEL_MULTIPLE = 16
 
 
@@ -32,7 +33,7 @@ def conv3(
     """Convolve with three taps per axis and zero padding; the size stays the same."""
     if implementation == "numba":
         return _on_cpu("conv3", x, kernel, bias, inside, residual)
-    return _finish(_convolve(x, kernel, 1, "SAME"), bias, inside, residual)
+    return _strided(x, kernel, bias, inside, residual, 1, implementation)
 
 
 def down(
@@ -41,7 +42,7 @@ def down(
     """Convolve with stride 2 and no padding: a side of n becomes (n - taps) / 2 + 1."""
     if implementation == "numba":
         return _on_cpu("down", x, kernel, bias, inside, None)
-    return _finish(_convolve(x, kernel, 2, "VALID"), bias, inside, None)
+    return _strided(x, kernel, bias, inside, None, 2, implementation)
 
 
 def up(
@@ -68,11 +69,25 @@ def expand(x: Array, kernel: Array) -> Array:
     return blocks.transpose(*order, 2 * axes).reshape(*sides, -1)
 
 
-def _convolve(x: Array, kernel: Array, stride: int, padding: str) -> Array:
+def _strided(
+    x: Array,
+    kernel: Array,
+    bias: Array,
+    inside: Array,
+    residual: Array | None,
+    stride: int,
+    implementation: Implementation,
+) -> Array:
+    if implementation == "pallas":
+        from jaxvessel_kernels.layers import gpu
+
+        if kernel.shape[-1] in gpu.WIDTHS:
+            return gpu.convolve(x, kernel, bias, inside, residual, stride=stride)
     axes = "DHW"[4 - x.ndim :]
     layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
-    strides = (stride,) * len(axes)
-    return lax.conv_general_dilated(x[None], kernel, strides, padding, dimension_numbers=layout)[0]
+    strides, padding = (stride,) * len(axes), "SAME" if stride == 1 else "VALID"
+    y = lax.conv_general_dilated(x[None], kernel, strides, padding, dimension_numbers=layout)[0]
+    return _finish(y, bias, inside, residual)
 
 
 def _finish(y: Array, bias: Array, inside: Array, residual: Array | None) -> Array:
