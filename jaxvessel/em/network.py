@@ -115,7 +115,8 @@ def fit_network(
     network = new_network(architecture, recipe.seed)
     fit(
         network,
-        partial(_loss, recipe=recipe),
+        partial(_batch, recipe=recipe),
+        _loss,
         data,
         optimizer=muon(_LEARNING_RATE, recipe.steps),
         steps=recipe.steps,
@@ -147,10 +148,14 @@ def _pack(volume: Volume, box: Box) -> np.ndarray:
     return np.stack([volume.read("raw", box), boundary, mito, flags], axis=-1).reshape(-1, 4)
 
 
-def _loss(network: Any, data: Any, key: jax.Array, *, recipe: Recipe) -> jax.Array:
+def _batch(data: Any, key: jax.Array, *, recipe: Recipe) -> tuple[jax.Array, ...]:
     count, side = recipe.crops or _CROPS[recipe.axes]
     draw = partial(draw_crop, data, side=side, isotropic=recipe.isotropic)
-    raw, inside, targets, weights = jax.vmap(draw)(jax.random.split(key, count))
+    return jax.vmap(draw)(jax.random.split(key, count))
+
+
+def _loss(network: Any, batch: tuple[jax.Array, ...]) -> jax.Array:
+    raw, inside, targets, weights = batch
     logits = jax.vmap(lambda x, mask: network(x, mask, training_dtype()))(raw, inside)
     targets, weights = targets[..., : logits.shape[-1]], weights[..., : logits.shape[-1]]
     errors = optax.sigmoid_binary_cross_entropy(logits, targets)

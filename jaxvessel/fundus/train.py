@@ -84,10 +84,13 @@ def train(
     pool = _pool(fitted + unlabelled, recipe, recipe.no_retina_share)
     judged = jax.device_put(_pool(held or fitted, recipe, 0))
 
-    def loss(network: Any, data: Any, key: Array) -> Array:
-        image, inside, labels, weight = _batch(data[0], key, recipe, _EXACT_SHARE)
+    def draw(data: Any, key: Array) -> Any:
+        return _batch(data[0], key, recipe, _EXACT_SHARE), data[1]
+
+    def loss(network: Any, batch: Any) -> Array:
+        (image, inside, labels, weight), teacher_state = batch
         if teacher_graph is not None:
-            taught = jax.nn.sigmoid(_logits(nnx.merge(teacher_graph, data[1]), image, inside))
+            taught = jax.nn.sigmoid(_logits(nnx.merge(teacher_graph, teacher_state), image, inside))
             labels = taught + weight / 2 * (labels - taught)
             weight = inside[..., None].astype(jnp.float32)
         return _loss(_logits(network, image, inside), labels, weight, recipe.target)
@@ -118,6 +121,7 @@ def train(
     checkpoint = Path(f"{os.fspath(out)}.checkpoint")
     history = fit(
         network,
+        draw,
         loss,
         (pool, teacher_state),
         optimizer=muon(recipe.learning_rate, recipe.steps, recipe.weight_decay),

@@ -25,7 +25,8 @@ _log = logging.getLogger(__name__)
 
 def fit(
     network: nnx.Module,
-    loss: Callable[[Any, Any, jax.Array], jax.Array],
+    draw: Callable[[Any, jax.Array], Any],
+    loss: Callable[[Any, Any], jax.Array],
     data: Any,
     *,
     optimizer: Any,
@@ -44,7 +45,8 @@ def fit(
 
     Args:
         network: The network to train.
-        loss: `(network, data, key) -> scalar`. It draws its own batch from `data`, on the device.
+        draw: `(data, key) -> batch`, any pytree of arrays. It runs on the device.
+        loss: `(network, batch) -> scalar`.
         data: Any pytree of arrays. It is copied to the device once.
         optimizer: An optax transformation. It sees the parameters as a list of arrays.
         steps: Steps in the whole run.
@@ -64,11 +66,16 @@ def fit(
     graph, parameters, *fixed = nnx.split(network, nnx.Param, ...)
     weights, tree = jax.tree.flatten(parameters)
 
+    # A program of its own. Otherwise XLA repeats the augmentation inside each layer that reads it.
+    @jax.jit
+    def batch_at(data: Any, root: jax.Array, step: int) -> Any:
+        return draw(data, jax.random.fold_in(root, step))
+
     @partial(jax.jit, donate_argnums=0)
-    def advance(state: Any, fixed: Any, data: Any, root: jax.Array, step: int) -> Any:
+    def advance(state: Any, fixed: Any, batch: Any) -> Any:
         def objective(weights: list[jax.Array]) -> jax.Array:
             live = nnx.merge(graph, jax.tree.unflatten(tree, weights), *fixed)
-            return loss(live, data, jax.random.fold_in(root, step))
+            return loss(live, batch)
 
         weights, moments = state
         value, gradients = jax.value_and_grad(objective)(weights)
@@ -93,7 +100,7 @@ def fit(
     hidden = None if progress else True
     with tqdm(total=steps, initial=start, unit="step", disable=hidden) as bar:
         for step in range(start + 1, steps + 1):
-            state, value = advance(state, fixed, data, root, step)
+            state, value = advance(state, fixed, batch_at(data, root, step))
             bar.update()
             if step % _LOOK_EVERY_STEPS and step not in stops:
                 continue

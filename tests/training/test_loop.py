@@ -12,14 +12,18 @@ X = np.random.default_rng(0).normal(size=(64, 2)).astype(np.float32)
 DATA = X, X @ np.float32([[3], [-2]])
 
 
-def loss(network, data, key):
+def draw(data, key):
     rows = jax.random.choice(key, 64, (8,))
-    return jnp.mean((network(data[0][rows]) - data[1][rows]) ** 2)
+    return data[0][rows], data[1][rows]
+
+
+def loss(network, batch):
+    return jnp.mean((network(batch[0]) - batch[1]) ** 2)
 
 
 def run(steps=40, rate=0.1, **options):
     network = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
-    history = fit(network, loss, DATA, optimizer=optax.sgd(rate, 0.5), steps=steps, **options)
+    history = fit(network, draw, loss, DATA, optimizer=optax.sgd(rate, 0.5), steps=steps, **options)
     return np.asarray(network.kernel[...]), history
 
 

@@ -89,11 +89,14 @@ def train_variant(
     if variant.normalise == "zca":
         network.mean[...], network.whitening[...] = _zca(pool, variant, min(samples, _ZCA_PATCHES))
 
-    def loss(network: Any, pool: Pool, key: Array) -> Array:
+    def draw_batch(pool: Pool, key: Array) -> Any:
         where, dropout = jax.random.split(key)
         patches, labels = draw(pool, variant, where, plan.batch_size, plan.samples_per_image)
-        label = partial(network, dtype=training_dtype())
-        logits = jax.vmap(label)(patches, key=jax.random.split(dropout, plan.batch_size))
+        return patches, labels, jax.random.split(dropout, plan.batch_size)
+
+    def loss(network: Any, batch: Any) -> Array:
+        patches, labels, dropout = batch
+        logits = jax.vmap(partial(network, dtype=training_dtype()))(patches, key=dropout)
         return optax.sigmoid_binary_cross_entropy(logits, labels).sum((1, 2)).mean()
 
     about = {
@@ -108,6 +111,7 @@ def train_variant(
     optimizer = _sgd if schedule == "paper" else {"adamw": _adamw, "muon": muon}[variant.optimizer]
     history = fit(
         network,
+        draw_batch,
         loss,
         pool,
         optimizer=optimizer(plan.learning_rate, steps),
