@@ -8,7 +8,7 @@ from jaxvessel.archive.task import Column
 Row = dict[str, Any]  # a float, int or str by the column, or None if it was not measured
 
 # Goes up when a definition changes, so that no table mixes old values with new.
-DEFINITIONS = 1
+DEFINITIONS = 2
 
 KINDS = {"vessel": "vessels", "artery": "arteries", "vein": "veins"}
 # Inner and outer radius, in disc radii from the disc's centre.
