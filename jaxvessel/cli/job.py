@@ -27,7 +27,8 @@ def job_arguments(words: Sequence[str]) -> list[str]:
     paths = next((n for n, word in enumerate(joined) if re.match(_OPTION, word)), len(joined))
     if paths and not any(re.match(r"-o$|--out(=|$)", word) for word in joined):
         _check_out(groups[paths - 1])
-        joined.insert(paths - 1, "--out")
+        if paths >= 2:  # a lone path is an input, and the command will ask for OUT
+            joined.insert(paths - 1, "--out")
     return joined if "--ray" in {w.partition("=")[0] for w in joined} else [*joined, "--ray=auto"]
 
 

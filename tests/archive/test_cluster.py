@@ -87,6 +87,7 @@ def test_the_configs_pass_rays_schema(run):
     "words, expected",
     [
         ("/in /out", "/in|--out|/out|--ray=auto"),
+        ("/in", "/in|--ray=auto"),
         ("in out --ray local", "in|--out|out|--ray|local"),
         (
             "/a b/c - d /e memory://f/g h --measure",
