@@ -100,8 +100,8 @@ def read_stacks(sources: Iterable[tuple[str, Source]]) -> list[Stack]:
         frames += len(part.samples)
         with naming(name):
             check_size(*part.shape, frames)
-    pixels: dict[int, np.ndarray] = {}
-    for dtype in {part.samples.dtype for part in parts}:
+    pixels = {n: part.samples for n, part in enumerate(parts)}
+    for dtype in {part.samples.dtype for part in parts} - {np.dtype(np.uint8)}:
         alike = {n: part.samples for n, part in enumerate(parts) if part.samples.dtype == dtype}
         levels = to_uint8(np.concatenate(list(alike.values()), axis=None))
         pieces = np.split(levels, np.cumsum([samples.size for samples in alike.values()])[:-1])

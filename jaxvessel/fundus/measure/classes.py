@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxvessel.fundus.measure.columns import ZONES
 from jaxvessel.fundus.measure.disc import Disc
 from jaxvessel.fundus.measure.graph import LEVEL, Graph, look_up
+from jaxvessel.fundus.measure.morphometry import zone_around
 from jaxvessel_kernels.vessel_classes import ARTERY, VEIN, paint
 
 _SUREST = 4.0  # log odds; no single pixel may outvote many
@@ -82,11 +82,10 @@ def confidence(graphs: Mapping[str, Graph], av: np.ndarray, disc: Disc) -> float
     `av` is its float32 (h, w, 2). One wide vein that passes for an artery can move AVR by 0.3.
     """
     beliefs, areas = [], []
-    inner, outer = ZONES["zone_b"]
+    zone = zone_around(disc, "zone_b")
     for own, kind in enumerate(("artery", "vein")):
         graph = graphs[kind]
-        radii = np.hypot(*(graph.points - (disc.row, disc.col)).T) / disc.radius
-        chosen = (radii >= inner) & (radii < outer) & np.isfinite(graph.widths)
+        chosen = zone.holds(graph.points) & np.isfinite(graph.widths)
         both = look_up(av, graph.points[chosen]) + 1e-6
         beliefs.append(both[:, own] / both.sum(1))
         areas.append(graph.widths[chosen])

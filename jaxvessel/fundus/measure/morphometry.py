@@ -66,6 +66,12 @@ class _Region:
         return min(self.area(fov) / (math.pi * (self.outer**2 - self.inner**2)), 1.0)
 
 
+def zone_around(disc: Disc, name: str) -> _Region:
+    """The ring that is one of `ZONES`."""
+    inner, outer = ZONES[name]
+    return _Region((disc.row, disc.col), inner * disc.radius, outer * disc.radius)
+
+
 def measure_retina(retina: Retina, scale: Scale) -> Row:
     """A value, or None, for each of `MASK_COLUMNS`, with lengths in the input's pixels."""
     # By stem, in the grid's pixels.
@@ -81,8 +87,7 @@ def measure_retina(retina: Retina, scale: Scale) -> Row:
             disc = "cut by the edge of the field"
     if isinstance(disc, Disc):
         values["disc_diameter"] = 2 * disc.radius
-        for name, (inner, outer) in ZONES.items():
-            regions[name] = _Region((disc.row, disc.col), inner * disc.radius, outer * disc.radius)
+        regions |= {name: zone_around(disc, name) for name in ZONES}
     else:
         missing.append(f"disc size, zones and avr: disc {disc}")
     if len(retina.graphs) < len(KINDS):

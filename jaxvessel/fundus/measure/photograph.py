@@ -107,9 +107,11 @@ class Measurer:
         **engine_options: Any,
     ) -> None:
         self._scale = Scale(option=pixel_size_um, disc_diameter_um=disc_diameter_um)
-        load_fundus_model(model.model if isinstance(model, Segmenter) else model, "vessels")
+        vessels = load_fundus_model(
+            model.model if isinstance(model, Segmenter) else model, "vessels"
+        )
         self.segmenter = (
-            model if isinstance(model, Segmenter) else Segmenter(model, **engine_options)
+            model if isinstance(model, Segmenter) else Segmenter(vessels, **engine_options)
         )
         self._av = Segmenter(load_fundus_model(av_model, "av"), **engine_options)
         self._disc = Segmenter(load_fundus_model(disc_model, "disc"), **engine_options)
