@@ -115,25 +115,27 @@ FINE_TUNING: dict[str, Any] = {
 }
 
 # These sets repeat others' photographs, or are kept back to judge the models on.
-_UNREAD = dict.fromkeys(["DRISHTI_CUP", "ORDS", "FIVES224", "IDRID", "PALM", "RIDB"], 0.0)
+_UNREAD = dict.fromkeys(["DRISHTI_CUP", "ORDS", "FIVES224", "PALM", "RIDB"], 0.0)
 
 # The further changes of `--recipe robust`, by the model's target.
 ROBUST: dict[str, dict[str, Any]] = {
     "vessels": {
-        "steps": 2_800,
-        "learning_rate": 7e-4,
+        "steps": 11_000,
+        "batch_size": 16,
+        "learning_rate": 9e-4,
         "crop_px": 160,
         "zoom": (0.55, 1.3),
         "degradation": 0.5,
         "impaired_share": 0.375,
         "shares": {
-            **{"DRIVE": 3.5, "STARE": 1.5, "CHASE_DB1": 1.5, "HRF": 3.2, "TONGREN": 2.2},
-            **{"ORVS": 1.0, "IOSTAR": 0.7, "ARIA": 2.0, "ODIR": 0.6, "DRISHTI": 0.2, "DRIONS": 0.1},
+            **{"DRIVE": 4.5, "STARE": 1.6, "CHASE_DB1": 1.4, "HRF": 3.2, "TONGREN": 2.0},
+            **{"ORVS": 0.8, "IOSTAR": 1.1, "ARIA": 3.2},
+            **{"ODIR": 0.4, "IDRID": 0.4, "DRISHTI": 0.2, "DRIONS": 0.1},
             **_UNREAD,
         },
         "no_retina_share": 0.02,
         "teacher": "accurate",
         "teacher_shares": {"ARIA": 0.0, "ORVS": 0.25, "TONGREN": 0.25, "HRF": 0.25},
-        "parent_share": 0.4,
+        "parent_share": 0.2,
     },
 }

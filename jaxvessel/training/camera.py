@@ -50,7 +50,7 @@ def degrade(image: Array, key: Array, strength: float = 1.0) -> Array:
     key, noise_key = jax.random.split(key)
     dice = _Dice(key, strength)
     x = jnp.moveaxis(image, -1, 0) / 255
-    for change in (_lesions, _haze, _colour, _sharpness):
+    for change in (_lesions, _haze, _colour, _black_level, _sharpness):
         x = change(lax.optimization_barrier(x), dice)  # or XLA repeats earlier steps in later ones
     grain = lax.optimization_barrier(jax.random.normal(noise_key, x.shape))
     grain = jnp.where(dice.between(0, 1) < 0.5, grain, grain[:1])
@@ -139,6 +139,13 @@ def _colour(x: Array, dice: _Dice) -> Array:
         dice.chance(0.08) * dice.between(0, 1) * np.array([0, 1, 2], np.float32)[:, None, None]
     )  # red
     return jnp.exp(gamma * jnp.log(jnp.maximum(x, 1e-6)) + gain)
+
+
+def _black_level(x: Array, dice: _Dice) -> Array:
+    """Cut off the shadows, as some cameras do. Where no green is left, vessels show only in red."""
+    crushed = dice.chance(0.08)
+    level = jnp.minimum(dice.between(0.5, 1.2) * x[1].mean(), 0.7 * x[0].mean())
+    return jnp.maximum(x - crushed * level, 0) * (1 + crushed * dice.between(0, 0.8))
 
 
 def _sharpness(x: Array, dice: _Dice) -> Array:
