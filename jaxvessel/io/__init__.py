@@ -1,8 +1,8 @@
 """Reading images of any common format, and writing PNG."""
 
-from jaxvessel.io._pixels import MAX_PIXELS, MAX_STACK_PIXELS, as_frames, as_pixels
-from jaxvessel.io._png import encode_png, encode_runs_png
-from jaxvessel.io._read import (
+from jaxvessel.io.pixels import MAX_PIXELS, MAX_STACK_PIXELS, as_frames, as_pixels
+from jaxvessel.io.png import encode_png, encode_runs_png
+from jaxvessel.io.read import (
     SUFFIXES,
     Image,
     Source,

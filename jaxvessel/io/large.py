@@ -17,8 +17,8 @@ import tifffile
 
 from jaxvessel.errors import InputError, UsageError, is_shortage
 from jaxvessel.files import local_path, replacing
-from jaxvessel.io._errors import Unreadable, decoding, naming
-from jaxvessel.io._tiff import _without_repeats
+from jaxvessel.io.decode_errors import Unreadable, decoding, naming
+from jaxvessel.io.tiff import _without_repeats
 
 MAX_CHUNK_BYTES = 2**30  # a tile, strip or chunk is decoded whole
 _TILE_PX = 512

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxvessel.errors import InputError
-from jaxvessel.io._common import decode_common
-from jaxvessel.io._errors import decoding, naming
-from jaxvessel.io._pixels import upright
-from jaxvessel.io._read import _format_of, _read, check_image
+from jaxvessel.io.common_formats import decode_common
+from jaxvessel.io.decode_errors import decoding, naming
 from jaxvessel.io.large import open_array
+from jaxvessel.io.pixels import upright
+from jaxvessel.io.read import _format_of, _read, check_image
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxvessel.errors import InputError
-from jaxvessel.io._workbook import sheet_records, visible_sheets
+from jaxvessel.io.workbook import sheet_records, visible_sheets
 
 # What tables are called, in lower case. The last three are here to be refused with their cause.
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")

@@ -1,8 +1,8 @@
 """Pixel scores of a segmentation, and agreement between repeats. A score that is 0/0 is NaN."""
 
-from jaxvessel.metrics._overlap import Centrelines, Confusion, centrelines, confusion
-from jaxvessel.metrics._ranking import Ranking, pool, ranking
-from jaxvessel.metrics._repeatability import Repeatability, repeatability
+from jaxvessel.metrics.curves import Ranking, pool, ranking
+from jaxvessel.metrics.overlap import Centrelines, Confusion, centrelines, confusion
+from jaxvessel.metrics.repeats import Repeatability, repeatability
 
 __all__ = [
     "Centrelines",

@@ -1,4 +1,4 @@
-from ._preview import Layer as Layer
-from ._preview import Preview as Preview
-from ._preview import Ring as Ring
-from ._write import write_report as write_report
+from .preview import Layer as Layer
+from .preview import Preview as Preview
+from .preview import Ring as Ring
+from .write import write_report as write_report

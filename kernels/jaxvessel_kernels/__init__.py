@@ -1,6 +1,6 @@
 """Compiled array functions for jaxvessel. They know nothing of users' files or of models.
 
-Every Numba function here that asks for `cache=True` gets the cache in `_cache.py`.
+Every Numba function here that asks for `cache=True` gets the cache in `disk_cache.py`.
 """
 
 import sys
@@ -20,13 +20,13 @@ class _ImportCacheAfterNumba:
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                import_module(f"{__name__}._cache")
+                import_module(f"{__name__}.disk_cache")
 
             spec.loader.exec_module = exec_module
         return spec
 
 
 if "numba" in sys.modules:
-    import_module(f"{__name__}._cache")
+    import_module(f"{__name__}.disk_cache")
 else:
     sys.meta_path.insert(0, _ImportCacheAfterNumba())

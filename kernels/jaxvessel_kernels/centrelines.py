@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, inlined, kernel
+from jaxvessel_kernels.jit import at, inlined, kernel
 
 _RAY_STEP_PX = 0.5
 _NEAR = 24  # points to either side that say what width is usual; vessels taper

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, kernel
+from jaxvessel_kernels.jit import at, kernel
 
 SAMPLES = 32  # across a vessel, evenly spaced, with its centreline between the middle two
 _MIDDLE = SAMPLES // 2

@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, inlined, kernel
+from jaxvessel_kernels.jit import at, inlined, kernel
 
 _END, _LONGEST = 256, 258  # the symbol that ends a block, and the longest match
 # For each symbol from 257 on: how many extra bits follow it, and the shortest match that it means.

@@ -6,7 +6,7 @@ right of the photograph. Runs are as in `runs`.
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, inlined, kernel, lowest_bit
+from jaxvessel_kernels.jit import at, inlined, kernel, lowest_bit
 
 Box = tuple[int, int, int, int]
 

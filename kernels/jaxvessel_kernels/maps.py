@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, kernel
+from jaxvessel_kernels.jit import at, kernel
 
 
 def resize(maps: np.ndarray, inside: np.ndarray) -> np.ndarray:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, count_bits, inlined, kernel
 from jaxvessel_kernels.centrelines import distance
+from jaxvessel_kernels.jit import at, count_bits, inlined, kernel
 
 
 @inlined

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from jaxvessel_kernels._jit import at, inlined
 from jaxvessel_kernels.cross_sections import OFFSETS, SAMPLES
+from jaxvessel_kernels.jit import at, inlined
 
 # A blurred band shows little more than its area and width^2 / 12 + edge, so with these parameters
 # the fit is nearly linear even for the thinnest vessel.

@@ -6,7 +6,7 @@ and none overlaps another.
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, kernel
+from jaxvessel_kernels.jit import at, kernel
 
 
 @kernel

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, count_bits, inlined, kernel, lowest_bit
+from jaxvessel_kernels.jit import at, count_bits, inlined, kernel, lowest_bit
 
 MARGIN_ROWS = 2  # empty, above and below. Each row also ends in at least one empty bit.
 _ONE = np.uint64(1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, inlined, kernel, lowest_bit
+from jaxvessel_kernels.jit import at, inlined, kernel, lowest_bit
 
 WHITE = 235  # a surround at least this bright in every channel is paper, not retina
 RIM = 2  # marks the pixels that `decide_rim` is to decide

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxvessel_kernels._jit import at, inlined, kernel
+from jaxvessel_kernels.jit import at, inlined, kernel
 
 ARTERY, VEIN = 1, 2  # bits; a crossing has both
 _LANES = 16  # pixels of a row that are painted at once

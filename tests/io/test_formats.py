@@ -12,9 +12,9 @@ from PIL import Image, ImageOps
 
 from jaxvessel import InputError
 from jaxvessel.io import (
-    _common,
     as_pixels,
     check_image,
+    common_formats,
     encode_png,
     read_image,
     read_mask,
@@ -73,7 +73,7 @@ def test_scaled_jpeg_is_the_same_from_either_decoder(side, height, mode, monkeyp
     data = pillow(RGB, "JPEG", mode)
     image = read_image(data, min_side_px=side)
     assert (len(image.pixels), image.shape) == (height, (97, 131))
-    monkeypatch.setattr(_common, "_simplejpeg", lambda: None)
+    monkeypatch.setattr(common_formats, "_simplejpeg", lambda: None)
     np.testing.assert_array_equal(read_image(data, min_side_px=side).pixels, image.pixels)
 
 

@@ -10,7 +10,7 @@ import pytest
 from pydicom import uid
 
 from jaxvessel import InputError
-from jaxvessel.io import _pixels, read_image, read_stack
+from jaxvessel.io import read_image, read_stack
 from jaxvessel_kernels import lzw
 from tests.fuzzing import mutations, rounds
 from tests.io.files import GREYS, LOSSLESS, LOSSY, RGB, dicom
@@ -36,7 +36,9 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_damaged_image_is_read_or_refused(name, monkeypatch, caplog):
-    monkeypatch.setattr(_pixels, "MAX_PIXELS", 10**6)  # Keeps a false size from taking seconds
+    monkeypatch.setattr(
+        "jaxvessel.io.pixels.MAX_PIXELS", 10**6
+    )  # Keeps a false size from taking seconds
     for n, data in enumerate(mutations(FILES[name], 16, seed=name)):
         try:
             pixels = read_stack(data).pixels[0] if n % 4 == 0 else read_image(data).pixels

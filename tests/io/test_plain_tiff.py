@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import tifffile
 
-from jaxvessel.io._errors import Unreadable, decoding
-from jaxvessel.io._plain_tiff import decode_plain_tiff
-from jaxvessel.io._tiff import decode_tiff
+from jaxvessel.io.decode_errors import Unreadable, decoding
+from jaxvessel.io.plain_tiff import decode_plain_tiff
+from jaxvessel.io.tiff import decode_tiff
 from tests.fuzzing import mutations
 
 RGB = np.random.default_rng(0).integers(0, 9, (11, 7, 3), np.uint8)

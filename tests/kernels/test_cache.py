@@ -32,7 +32,7 @@ def handler(x):
 def package(tmp_path, monkeypatch):
     folder = tmp_path / "site/jaxvessel_kernels_copy"
     (folder / "inner").mkdir(parents=True)
-    for name in "__init__.py", "_cache.py":
+    for name in "__init__.py", "disk_cache.py":
         shutil.copy(Path(jaxvessel_kernels.__file__).with_name(name), folder)
     (folder / "kernels.py").write_text(KERNELS)
     (folder / "inner/__init__.py").write_text("")

@@ -4,6 +4,6 @@ To add one, write a function here that returns a `Stage`, and put it in the list
 `segment_archive` makes, or in `measure.photograph.measuring_stages`.
 """
 
-from jaxvessel.fundus.stages._stage import Eye, Stage, load_segmenters, once_per_eye, run_stages
+from jaxvessel.fundus.stages.stage import Eye, Stage, load_segmenters, once_per_eye, run_stages
 
 __all__ = ["Eye", "Stage", "load_segmenters", "once_per_eye", "run_stages"]

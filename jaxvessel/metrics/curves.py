@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from jaxvessel.metrics._overlap import Confusion, check_masks, ratio
+from jaxvessel.metrics.overlap import Confusion, check_masks, ratio
 
 
 @dataclass(frozen=True, eq=False)

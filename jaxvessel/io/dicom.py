@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxvessel.io._common import decode_common
-from jaxvessel.io._errors import Unreadable, needing_memory
-from jaxvessel.io._levels import inverted, widened
-from jaxvessel.io._pixels import Decoded, check_size
+from jaxvessel.io.common_formats import decode_common
+from jaxvessel.io.decode_errors import Unreadable, needing_memory
+from jaxvessel.io.levels import inverted, widened
+from jaxvessel.io.pixels import Decoded, check_size
 
 _CHANNELS = dict.fromkeys(["MONOCHROME1", "MONOCHROME2", "PALETTE COLOR"], 1) | dict.fromkeys(
     ["RGB", "YBR_FULL", "YBR_FULL_422", "YBR_RCT", "YBR_ICT"], 3

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxvessel.report._html import Markup, number, share, table, tag
+from jaxvessel.report.html import Markup, number, share, table, tag
 from jaxvessel.study import Flow, Run, missing_values
 
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from jaxvessel.errors import InputError, is_shortage
-from jaxvessel.io._common import decode_common
-from jaxvessel.io._dicom import decode_dicom
-from jaxvessel.io._errors import Unreadable, decoding, naming
-from jaxvessel.io._levels import shared_scale, to_uint8
-from jaxvessel.io._pixels import MAX_PIXELS, Decoded, check_size, upright, without_alpha
-from jaxvessel.io._plain_tiff import decode_plain_tiff
-from jaxvessel.io._tiff import CAMERA_RAW, decode_tiff
+from jaxvessel.io.common_formats import decode_common
+from jaxvessel.io.decode_errors import Unreadable, decoding, naming
+from jaxvessel.io.dicom import decode_dicom
+from jaxvessel.io.levels import shared_scale, to_uint8
+from jaxvessel.io.pixels import MAX_PIXELS, Decoded, check_size, upright, without_alpha
+from jaxvessel.io.plain_tiff import decode_plain_tiff
+from jaxvessel.io.tiff import CAMERA_RAW, decode_tiff
 
 Source = str | os.PathLike[str] | bytes
 

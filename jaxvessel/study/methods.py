@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from jaxvessel import __version__
 from jaxvessel.io.tables import markdown
-from jaxvessel.study._agreement import COMPARISONS, scales_differ
-from jaxvessel.study._analysis import NOT_CHOSEN, Analysis
-from jaxvessel.study._flow import missing_values
-from jaxvessel.study._participants import SIDES
-from jaxvessel.study._rule import EYES, REPEATS
+from jaxvessel.study.agreement import COMPARISONS, scales_differ
+from jaxvessel.study.analysis import NOT_CHOSEN, Analysis
+from jaxvessel.study.flow import missing_values
+from jaxvessel.study.participants import SIDES
+from jaxvessel.study.rule import EYES, REPEATS
 
 Records = Sequence[dict[str, Any]]
 

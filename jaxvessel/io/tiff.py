@@ -10,10 +10,10 @@ from xml.etree import ElementTree
 import cv2
 import numpy as np
 
-from jaxvessel.io._common import xmp_orientation
-from jaxvessel.io._errors import KernelFailed, Unreadable, needing_memory
-from jaxvessel.io._levels import inverted, widened
-from jaxvessel.io._pixels import Decoded, check_size
+from jaxvessel.io.common_formats import xmp_orientation
+from jaxvessel.io.decode_errors import KernelFailed, Unreadable, needing_memory
+from jaxvessel.io.levels import inverted, widened
+from jaxvessel.io.pixels import Decoded, check_size
 
 CAMERA_RAW = "camera raw files are not read: export the photograph as TIFF or JPEG"
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6

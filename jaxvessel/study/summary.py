@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from jaxvessel.archive import not_done, read_record, read_table, storage
 from jaxvessel.errors import UsageError, hide_secrets, printable
-from jaxvessel.study import _files
-from jaxvessel.study._agreement import HEADER, agreement, scales_differ
-from jaxvessel.study._analysis import Analysis, Request, analyse
-from jaxvessel.study._flow import NOT_DONE, USED
-from jaxvessel.study._methods import write_methods
-from jaxvessel.study._participants import SIDES, shared_columns
-from jaxvessel.study._rule import Rule, eye_means, group_means
-from jaxvessel.study._run import Run, read_protocol
+from jaxvessel.study.agreement import HEADER, agreement, scales_differ
+from jaxvessel.study.analysis import Analysis, Request, analyse
+from jaxvessel.study.files import csv_bytes, number_column, parquet_bytes, save_all, xlsx_bytes
+from jaxvessel.study.flow import NOT_DONE, USED
+from jaxvessel.study.methods import write_methods
+from jaxvessel.study.participants import SIDES, shared_columns
+from jaxvessel.study.rule import Rule, eye_means, group_means
+from jaxvessel.study.run import Run, read_protocol
 
 log = logging.getLogger(__name__)
 
@@ -111,15 +111,15 @@ def write_summary(
     methods = write_methods(found, summary, flow, agreed)
     folder = storage.Folder(storage.locate(out if to is None else to))
     files = {
-        "summary.csv": _files.csv_bytes(summary),
-        "summary.parquet": _files.parquet_bytes(summary),
-        "summary.xlsx": _files.xlsx_bytes(summary) if xlsx else None,
-        "flow.csv": _files.csv_bytes(flow),
-        "flow_inputs.csv": _files.csv_bytes(_inputs_table(found)),
-        "agreement.csv": _files.csv_bytes(agreement_table),
+        "summary.csv": csv_bytes(summary),
+        "summary.parquet": parquet_bytes(summary),
+        "summary.xlsx": xlsx_bytes(summary) if xlsx else None,
+        "flow.csv": csv_bytes(flow),
+        "flow_inputs.csv": csv_bytes(_inputs_table(found)),
+        "agreement.csv": csv_bytes(agreement_table),
         "methods.md": methods.encode(),
     }
-    _files.save_all(folder, files)
+    save_all(folder, files)
     if run.waiting:
         log.warning("The run has %d inputs still to do, so this is provisional.", len(run.waiting))
     if scales_differ(run, found.flow.remaining):
@@ -134,7 +134,7 @@ def _listed(names: Names) -> list[str]:
 
 def _column(values: list[object]) -> pa.Array:
     is_float = values and isinstance(values[0], float)
-    return _files.number_column(np.array(values)) if is_float else pa.array(values)
+    return number_column(np.array(values)) if is_float else pa.array(values)
 
 
 def _summary_table(found: Analysis) -> pa.Table:
@@ -166,7 +166,7 @@ def _summary_table(found: Analysis) -> pa.Table:
     for column in (name for name in run.measurements if name not in rows.keys):
         among = found.at_scale if run.in_pixels(column) else used
         by_eye = eye_means(run.numbers(column), found.eyes, among, rows.size)
-        ours[column] = _files.number_column(group_means(by_eye.ravel(), each_row, rows.size))
+        ours[column] = number_column(group_means(by_eye.ravel(), each_row, rows.size))
     return _beside(rows.keys | shared_columns(run, rows), ours)
 
 

@@ -8,7 +8,7 @@ import struct
 
 import numpy as np
 
-from jaxvessel.io._pixels import MAX_PIXELS, Decoded
+from jaxvessel.io.pixels import MAX_PIXELS, Decoded
 
 _BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
 _INTEGERS = {3: "H", 4: "I"}  # by a tag's type

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxvessel.errors import UsageError
-from jaxvessel.study._flow import Flow, screen, why_empty
-from jaxvessel.study._participants import (
+from jaxvessel.study.flow import Flow, screen, why_empty
+from jaxvessel.study.participants import (
     SIDES,
     Participants,
     group_inputs,
@@ -15,9 +15,9 @@ from jaxvessel.study._participants import (
     read_sides,
     selected,
 )
-from jaxvessel.study._protocol import Reason
-from jaxvessel.study._rule import Rule, at_scale_of_best, duplicates, rank_inputs
-from jaxvessel.study._run import Run
+from jaxvessel.study.protocol import Reason
+from jaxvessel.study.rule import Rule, at_scale_of_best, duplicates, rank_inputs
+from jaxvessel.study.run import Run
 
 NOT_CHOSEN = Reason("not_chosen", "usable, but not chosen by the rule for eyes and repeats")
 _NOT_SELECTED = Reason("not_selected", "outside the selection from the list")

@@ -13,7 +13,7 @@ from jaxvessel.archive import natural_order
 from jaxvessel.errors import UsageError
 from jaxvessel.io.sides import parse_side
 from jaxvessel.io.tables import find_column
-from jaxvessel.study._run import Run, Texts
+from jaxvessel.study.run import Run, Texts
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxvessel.study._protocol import Measure, Protocol, Reason, Tally
+from jaxvessel.study.protocol import Measure, Protocol, Reason, Tally
 
 
 def _unmeasured(code: str, meaning: str, pattern: str) -> Reason:

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from jaxvessel.archive import storage
 from jaxvessel.errors import UsageError
-from jaxvessel.study._protocol import FILE, Measure, Protocol
-from jaxvessel.study._released import RELEASED
+from jaxvessel.study.protocol import FILE, Measure, Protocol
+from jaxvessel.study.released import RELEASED
 
 SAME_SCALE = 0.05  # the share by which one camera's field may differ from photograph to photograph
 _TYPES = {"float": pa.float64(), "int": pa.int64(), "bool": pa.bool_(), "str": pa.string()}

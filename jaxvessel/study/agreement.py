@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxvessel.metrics import Repeatability, repeatability
-from jaxvessel.study._participants import SIDES
-from jaxvessel.study._rule import eye_means
-from jaxvessel.study._run import SAME_SCALE, Run
+from jaxvessel.study.participants import SIDES
+from jaxvessel.study.rule import eye_means
+from jaxvessel.study.run import SAME_SCALE, Run
 
 COMPARISONS = {
     "repeats": "repeats of an eye",

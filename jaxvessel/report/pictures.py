@@ -8,8 +8,8 @@ import numpy as np
 from jaxvessel import io
 from jaxvessel.archive import Result, storage
 from jaxvessel.errors import InputError, UsageError
-from jaxvessel.report._preview import Layer, Preview, Ring
-from jaxvessel.report._slices import Slice, read_slice
+from jaxvessel.report.preview import Layer, Preview, Ring
+from jaxvessel.report.slices import Slice, read_slice
 
 SIDE_PX = 720
 _OPACITY = 0.8

@@ -14,11 +14,11 @@ from jaxvessel.archive import Result, not_done, read_record, read_results, stora
 from jaxvessel.errors import UsageError
 from jaxvessel.files import local_path, replace_file
 from jaxvessel.parallel import ordered_map
-from jaxvessel.report._flow import Extremes, extremes, flow_chart
-from jaxvessel.report._html import Markup, card, figure, histogram, number, share, table, tag
-from jaxvessel.report._pictures import thumbnails
-from jaxvessel.report._preview import Preview, read_preview
-from jaxvessel.report._survey import Survey, take_survey, top_folders, worst
+from jaxvessel.report.flow import Extremes, extremes, flow_chart
+from jaxvessel.report.html import Markup, card, figure, histogram, number, share, table, tag
+from jaxvessel.report.pictures import thumbnails
+from jaxvessel.report.preview import Preview, read_preview
+from jaxvessel.report.survey import Survey, take_survey, top_folders, worst
 from jaxvessel.study import Run, read_protocol, screen
 
 MAX_PICTURES = 200

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxvessel.errors import UsageError
-from jaxvessel.study._participants import SIDES
-from jaxvessel.study._run import SAME_SCALE, Run
+from jaxvessel.study.participants import SIDES
+from jaxvessel.study.run import SAME_SCALE, Run
 
 # Each rule, as the methods state it.
 REPEATS = {

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from jaxvessel.errors import UsageError
-from jaxvessel.study._protocol import Reason
-from jaxvessel.study._run import Run
+from jaxvessel.study.protocol import Reason
+from jaxvessel.study.run import Run
 
 NOT_DONE = Reason("not_done", "not yet processed, as the run has not finished")
 USED = Reason("used", "used")

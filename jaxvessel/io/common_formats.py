@@ -20,9 +20,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from jaxvessel.io._errors import Unreadable, needing_memory
-from jaxvessel.io._levels import widened
-from jaxvessel.io._pixels import MAX_PIXELS, Decoded, check_size, pillow_samples
+from jaxvessel.io.decode_errors import Unreadable, needing_memory
+from jaxvessel.io.levels import widened
+from jaxvessel.io.pixels import MAX_PIXELS, Decoded, check_size, pillow_samples
 
 # Called directly because `Image.open` imposes a pixel limit of its own, set for the whole process.
 _PLUGINS = {

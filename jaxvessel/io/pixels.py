@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxvessel.errors import InputError
-from jaxvessel.io._errors import Unreadable, naming
-from jaxvessel.io._levels import to_uint8
+from jaxvessel.io.decode_errors import Unreadable, naming
+from jaxvessel.io.levels import to_uint8
 
 MAX_PIXELS = 120_000_000
 MAX_STACK_PIXELS = 1_000_000_000
