@@ -110,11 +110,12 @@ def centrelines(
         >>> centrelines(line, line).cl_dice
         1.0
     """
-    from skimage.morphology import skeletonize
+    from jaxvessel_kernels.zhang_suen import skeleton_pixels
 
     check_masks(truth, mask, truth, inside)
     counts = []
     for own, other in (mask, truth), (truth, mask):
-        skeleton = skeletonize(own) if inside is None else skeletonize(own) & inside
-        counts += [int(np.count_nonzero(skeleton)), int(np.count_nonzero(skeleton & other))]
+        skeleton = skeleton_pixels(own)
+        in_other = other[skeleton] if inside is None else other[skeleton][inside[skeleton]]
+        counts += [len(in_other), int(np.count_nonzero(in_other))]
     return Centrelines(*counts)

@@ -1,10 +1,13 @@
 import math
 
+import cv2
 import numpy as np
 import pytest
+from skimage.morphology import skeletonize
 from sklearn import metrics as sk
 
 from jaxvessel.metrics import Centrelines, Confusion, centrelines, confusion, pool, ranking
+from jaxvessel_kernels.zhang_suen import skeleton_pixels
 
 
 def case(seed, levels=None):
@@ -39,6 +42,24 @@ def test_pooling_equals_scoring_one_big_image():
     pooled = pool(ranking(*each) for each in cases)
     assert (pooled.roc_auc, pooled.pr_auc) == (whole.roc_auc, whole.pr_auc)
     assert sum((confusion(p >= 0.5, t, i) for p, t, i in cases), Confusion()) == whole.at(0.5)
+
+
+def test_a_large_pool_stays_small_and_keeps_its_scores():
+    rng = np.random.default_rng(0)
+    truth = rng.random((8, 400, 500)) < 0.1
+    probability = 1 / (1 + np.exp(rng.normal(5 - 8 * truth, 3)))
+    whole, pooled = ranking(probability, truth), pool(map(ranking, probability, truth))
+    assert len(pooled.negatives.values) < len(whole.negatives.values) / 2
+    assert (pooled.roc_auc, pooled.pr_auc) == pytest.approx((whole.roc_auc, whole.pr_auc), abs=2e-5)
+    assert pooled.at(0.5) == whole.at(0.5)
+    assert pooled.at(best := pooled.best_threshold()) == whole.at(best)
+
+
+@pytest.mark.parametrize("share", [0, 0.2, 0.5, 0.7, 0.9, 1])
+def test_skeletons_equal_those_of_scikit_image(share):
+    noise = np.random.default_rng(0).random((300, 200))
+    for mask in noise < share, (cv2.blur(noise, (9, 9)) - 0.5) * 10 + 0.5 < share, share > noise.T:
+        np.testing.assert_array_equal(skeleton_pixels(mask), skeletonize(mask.copy()).nonzero())
 
 
 @pytest.mark.parametrize("score", ["dice", "accuracy"])

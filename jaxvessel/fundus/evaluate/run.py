@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,9 +49,6 @@ def evaluate(
     A photograph that gets no prediction is scored as blank, and listed in the result's `failures`.
     One that the model was trained on is left out, unless `split` is "train" or "all".
 
-        scores = evaluate("index.csv", "accurate", datasets=["DRIVE"])
-        print(scores.score("DRIVE")["dice"])
-
     Args:
         index: The CSV or Excel table that lists photographs and labels.
         model: A shipped model's name, a model file, a `Model` or a `Segmenter`. It finds vessels
@@ -68,6 +65,12 @@ def evaluate(
         errors: A folder for pictures of the false positives and false negatives.
         precision: The arithmetic to run the model in. By default it suits the device.
         progress: Show a progress bar.
+
+    Example:
+        >>> rows = ["dataset,image,vessels", "mine,photos/left.jpg,results/masks/left.jpg.png"]
+        >>> _ = Path("index.csv").write_text("\\n".join(rows))
+        >>> evaluate("index.csv", "default").score("mine")["dice"]  # against its own mask
+        1.0
     """
     if (model is not None) + (results is not None) + observer > 1:
         raise UsageError("score one thing at a time: a model, a folder or the second observer")
@@ -114,7 +117,10 @@ def evaluate(
             replace_file(Path(errors, f"{name}.png"), scoring.error_picture(*masks))
         tallies = scoring.tally(prediction, labels, by_width)
         tallies |= landmarks.tally(row, predictor.parts, prediction, labels)
-        return _Case(name, group_of(row), tallies, reason, row in trained, prediction.precision)
+        head = {"image": name, "status": "failed" if reason else "ok", "reason": reason}
+        tail = {"trained_on": row in trained, "precision": prediction.precision}
+        scores = {part: head | tables.scores(tally) | tail for part, tally in tallies.items()}
+        return _Case(group_of(row), tallies, scores)
 
     evaluation = tables.Evaluation([], [], [])
     for dataset, members in sets.items():
@@ -134,14 +140,11 @@ def evaluate(
 
 
 class _Case(NamedTuple):
-    """The outcome for one photograph. `reason` says why it had no prediction, if it had none."""
+    """The outcome for one photograph: its counts and its scores, by part."""
 
-    name: str
     group: str
     tallies: dict[str, scoring.Tally]
-    reason: str
-    trained_on: bool
-    precision: str | None
+    scores: dict[str, tables.Scores]
 
 
 def _is_probability(value: Any) -> bool:
@@ -180,39 +183,38 @@ def _rank(predictor: Predictor, row: Row, erode_px: int) -> metrics.Ranking:
     return metrics.ranking(prediction.probability, labels["vessels"], labels["inside"])
 
 
-def _map(function: Callable[[Row], Any], rows: list[Row], title: str | None) -> list[Any]:
+def _map(function: Callable[[Row], Any], rows: list[Row], title: str | None) -> Iterator[Any]:
     done = ordered_map(function, rows, min(usable_cores(), _MOST_THREADS))
     quiet = True if title is None else None  # None: shown on a terminal only
-    return list(tqdm(done, title, len(rows), leave=False, unit="image", disable=quiet))
+    return iter(tqdm(done, title, len(rows), leave=False, unit="image", disable=quiet))
 
 
 def _add_dataset(
     evaluation: tables.Evaluation,
     dataset: str,
-    cases: list[_Case],
+    cases: Iterable[_Case],
     left_out: list[str],
     threshold: float | None,
 ) -> None:
     """Add the rows of one dataset. `left_out` has the group of each unscored photograph."""
     pools = defaultdict(list)
+    totals: dict[tuple[str, str], scoring.Tally] = defaultdict(scoring.Tally)
     for case in cases:
         for part, tally in case.tallies.items():
-            row: tables.Scores = {"dataset": dataset, "group": case.group, "part": part}
-            row |= {"image": case.name, "status": "failed" if case.reason else "ok"}
-            row |= {"reason": case.reason} | tables.scores(tally)
-            row |= {"trained_on": case.trained_on, "precision": case.precision}
+            row = {"dataset": dataset, "group": case.group, "part": part} | case.scores[part]
             evaluation.images.append(row)
             for pooled_group in dict.fromkeys(["", case.group]):
-                pools[pooled_group, part].append((tally, row))
-    for (group, part), members in sorted(pools.items(), key=lambda pool: pool[0][0]):
-        pooled, rows = zip(*members, strict=True)
+                pools[pooled_group, part].append(row)
+                totals[pooled_group, part] += tally
+    for (group, part), rows in sorted(pools.items(), key=lambda pool: pool[0][0]):
+        total = totals[group, part]
         head = {"dataset": dataset, "group": group, "part": part, "images": len(rows)}
         head["failed"] = sum(bool(row["reason"]) for row in rows)
-        head["threshold"] = threshold if pooled[0].ranking and part != "gradable" else None
+        head["threshold"] = threshold if total.ranking and part != "gradable" else None
         tail = {
             "trained_on": sum(row["trained_on"] for row in rows),
             "left_out": left_out.count(group) if group else len(left_out),
             "precision": " and ".join(sorted({row["precision"] for row in rows} - {None})) or None,
         }
-        evaluation.pooled.append(head | tables.pooled_scores(pooled) | tail)
+        evaluation.pooled.append(head | tables.pooled_scores(total, rows) | tail)
         evaluation.means.append(head | tables.mean_scores(rows) | tail)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -27,6 +28,18 @@ class Tally:
     centrelines: metrics.Centrelines | None = None
     found: float | None = None
     error: float | None = None
+
+    def __add__(self, other: "Tally") -> "Tally":
+        """Pool the pixels of two tallies. `found` and `error` are no counts, and are left out."""
+
+        def both(a: Any, b: Any) -> Any:
+            return a + b if a and b else a or b
+
+        return Tally(
+            self.counts + other.counts,
+            both(self.ranking, other.ranking),
+            both(self.centrelines, other.centrelines),
+        )
 
 
 def read_labels(row: Row, parts: tuple[str, ...], erode_px: int) -> dict[str, np.ndarray]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from jaxvessel import metrics
 from jaxvessel.files import replace_file
 from jaxvessel.fundus.evaluate.scoring import Tally
 from jaxvessel.io.tables import encode_csv, markdown
@@ -32,19 +31,13 @@ def scores(tally: Tally) -> Scores:
     return {name: known.get(name) for name in SCORES} | vars(counts)
 
 
-def pooled_scores(tallies: Sequence[Tally]) -> Scores:
-    """Compute the scores of all the photographs' pixels taken together."""
-    total = Tally(sum((tally.counts for tally in tallies), metrics.Confusion()))
-    if rankings := [tally.ranking for tally in tallies if tally.ranking]:
-        total.ranking = metrics.pool(rankings)
-    if lines := [tally.centrelines for tally in tallies if tally.centrelines]:
-        total.centrelines = sum(lines, metrics.Centrelines())
-    total.found = _mean([tally.found for tally in tallies])
-    total.error = _mean([tally.error for tally in tallies])
-    return scores(total)
+def pooled_scores(total: Tally, rows: Sequence[Scores]) -> Scores:
+    """Compute the scores of all pixels together, from the sum of the photographs' tallies."""
+    return scores(total) | {name: _mean([row[name] for row in rows]) for name in ("found", "error")}
 
 
 def mean_scores(rows: Sequence[Scores]) -> Scores:
+    """Average each score over the photographs that have it."""
     return {name: _mean([row[name] for row in rows]) for name in SCORES}
 
 
