@@ -16,7 +16,7 @@ from jaxvessel.fundus.recipes import Recipe
 from jaxvessel.fundus.segment import Segmenter
 from jaxvessel.models import Model
 from jaxvessel.parallel import ordered_map
-from jaxvessel.training.crops import Pool, make_pool_on_disk
+from jaxvessel.training.crops import Pool, make_pool
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 def scoring_pool(rows: list[Row], recipe: Recipe, folder: Path) -> Pool:
     """Pool labelled rows with their labels as they were drawn. `folder` takes a nameless file."""
     examples = ordered_map(lambda row: _read(row, recipe), rows, usable_cores())
-    return make_pool_on_disk(zip(examples, _shares(rows, recipe), strict=True), folder)
+    return make_pool(zip(examples, _shares(rows, recipe), strict=True), folder)
 
 
 def training_pool(
@@ -71,7 +71,7 @@ def training_pool(
             others = no_retina_examples(recipe.architecture["classes"], recipe.diameter_px)
             yield from ((x, sum(shares) * recipe.no_retina_share / len(others)) for x in others)
 
-    pool = make_pool_on_disk(pictures(), folder)
+    pool = make_pool(pictures(), folder)
     return pool, used[len(labelled) :], digest.hexdigest()
 
 

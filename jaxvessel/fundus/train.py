@@ -33,7 +33,7 @@ from jaxvessel.models import Model, save_model
 from jaxvessel.models.networks import load_network, new_network, weights_of
 from jaxvessel.training import fit, muon, training_dtype
 from jaxvessel.training.camera import degrade, impair
-from jaxvessel.training.crops import Pool, draw_crop, draw_pictures
+from jaxvessel.training.crops import Pool, draw_crop, draw_pictures, release_pages
 
 _EXACT_SHARE = 0.4
 _VALIDATION_CROPS = 256
@@ -98,7 +98,7 @@ def train_fundus(
         _log.warning("The model that is fine-tuned has learnt from %s.", ", ".join(sorted(kept)))
     _log.info("Training on %d labelled photographs, validating on %d", len(fitted), len(held))
     out.parent.mkdir(parents=True, exist_ok=True)
-    validation_pool = jax.device_put(scoring_pool(held or fitted, recipe, out.parent))
+    validation_pool = scoring_pool(held or fitted, recipe, out.parent)
     pool, unlabelled, digest = training_pool(fitted, unlabelled, recipe, teacher, out.parent)
 
     def loss(network: Any, batch: Any) -> Array:
@@ -116,8 +116,10 @@ def train_fundus(
     def validate(network: Any) -> dict[str, float]:
         crops = min(_VALIDATION_CROPS, 16 * len(held or fitted))
         keys = jax.random.split(jax.random.key(0), -(crops // -recipe.batch_size))
-        batches = (jax.device_get(validation_batch(network, validation_pool, key)) for key in keys)
-        ranking = metrics.pool([metrics.ranking(*arrays) for arrays in batches])
+        on_device = jax.device_put(validation_pool)
+        batches = (jax.device_get(validation_batch(network, on_device, key)) for key in keys)
+        ranking = metrics.pool(metrics.ranking(*arrays) for arrays in batches)
+        release_pages(validation_pool)
         threshold = float(np.clip(np.nan_to_num(ranking.best_threshold("dice"), nan=0.5), 0.2, 0.8))
         return {"auc": ranking.roc_auc, "dice": ranking.at(threshold).dice, "threshold": threshold}
 
@@ -158,7 +160,7 @@ def train_fundus(
         round(history[-1]["threshold"], 3),
         about | {"history": history},
     )
-    model = calibrate_on_photographs(model, draw_pictures(pool, PHOTOGRAPHS))
+    model = calibrate_on_photographs(model, list(draw_pictures(pool, PHOTOGRAPHS)))
     save_model(model, out)
     checkpoint.unlink()
     return model

@@ -1,6 +1,7 @@
 """Draws training crops on the device, at the images' own scale and with every class often seen."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxvessel.generic.labels import MAX_CLASSES
 from jaxvessel.generic.model import Scaling
-from jaxvessel.training.crops import Pool, make_pool, picture_of
+from jaxvessel.training.crops import Pool, make_pool, pictures_of
 
 _CENTRES = 2**15
 _CALIBRATION_CROPS, _CALIBRATION_PX = 64, 256
@@ -30,24 +32,36 @@ class CropSource(NamedTuple):
     centres: np.ndarray
 
 
-def gather(images: Sequence[np.ndarray], labels: Sequence[np.ndarray], seed: int) -> CropSource:
-    """Pool (h, w, channels) images and (h, w) labels, and choose the centres of crops.
+def gather(
+    images: Iterable[np.ndarray], labels: Iterable[np.ndarray], seed: int, folder: Path
+) -> CropSource:
+    """Pool (h, w, channels) images and (h, w) labels in `folder`, and choose the centres of crops.
 
     Half of the centres lie anywhere. The rest are shared equally among the classes, so that a
     rare class is learnt too.
     """
-    pool = make_pool(images, len(images) * [1])
-    flat = np.concatenate([plane.ravel() for plane in labels])
+    pool = make_pool(((image, 1) for image in images), folder)
+    planes = make_pool(((plane[..., None], 1) for plane in labels), folder)
+    areas = np.array([np.bincount(p.ravel(), minlength=MAX_CLASSES) for p in pictures_of(planes)])
+    present = np.flatnonzero(areas.any(0))
     random = np.random.default_rng(seed)
-    present = np.unique(flat)
-    places = [random.integers(len(flat), size=_CENTRES)]
-    places += [
-        random.choice(np.flatnonzero(flat == c), _CENTRES // len(present)) for c in present[1:]
-    ]
-    chosen = np.concatenate(places)
-    numbers = np.searchsorted(pool.starts, chosen, "right") - 1
-    rows, columns = np.divmod(chosen - pool.starts[numbers], pool.shapes[numbers, 1])
-    return CropSource(pool, flat, np.stack([numbers, rows, columns], 1).astype(np.int32))
+
+    def shared_out(count: int, weights: np.ndarray) -> np.ndarray:
+        return random.multinomial(count, weights / weights.sum())
+
+    anywhere = shared_out(_CENTRES, areas.sum(1))
+    on_class = {c: shared_out(_CENTRES // len(present), areas[:, c]) for c in present[1:]}
+    centres = []
+    for number, plane in enumerate(pictures_of(planes)):
+        places = [random.integers(plane.size, size=anywhere[number])]
+        places += [
+            random.choice(np.flatnonzero(plane == c), counts[number])
+            for c, counts in on_class.items()
+            if counts[number]
+        ]
+        rows, columns = np.divmod(np.concatenate(places), plane.shape[1])
+        centres.append(np.stack([np.full_like(rows, number), rows, columns], 1))
+    return CropSource(pool, planes.pixels[:, 0], np.concatenate(centres).astype(np.int32))
 
 
 def calibration_crops(
@@ -55,10 +69,10 @@ def calibration_crops(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield scaled crops with their masks, of every class and as varied in gain as in training."""
     random = np.random.default_rng(0)
-    for number, *centre in random.choice(source.centres, _CALIBRATION_CROPS):
-        image = picture_of(source.images, number)
+    chosen = random.choice(source.centres, _CALIBRATION_CROPS)
+    for image, centre in zip(pictures_of(source.images, chosen[:, 0]), chosen[:, 1:], strict=True):
         last = np.maximum(np.array(image.shape[:2]) - _CALIBRATION_PX, 0)
-        top, left = (np.array(centre) - _CALIBRATION_PX // 2).clip(0, last)
+        top, left = (centre - _CALIBRATION_PX // 2).clip(0, last)
         crop = scaling.apply(image[top:, left:][:_CALIBRATION_PX, :_CALIBRATION_PX], "image")
         yield crop * (1 + random.uniform(-_GAIN, _GAIN)), np.ones(crop.shape[:2], bool)
 

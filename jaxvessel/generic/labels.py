@@ -10,9 +10,11 @@ import tifffile
 from PIL import Image
 
 from jaxvessel import io
+from jaxvessel.cores import usable_cores
 from jaxvessel.errors import InputError
 from jaxvessel.generic.model import Classes, is_grey
 from jaxvessel.io.samples import open_samples
+from jaxvessel.parallel import ordered_map
 
 MAX_CLASSES = 256  # every class is a plane of the network's output
 _FEW_CLASSES = 8  # more than this may come from smoothing, or from numbering each object
@@ -27,30 +29,74 @@ class _Picture(NamedTuple):
     indices: np.ndarray | None = None  # into its palette, if it has one
 
 
-def read_labels(
-    paths: Sequence[Path], known: Classes | None = None
-) -> tuple[list[np.ndarray], Classes]:
-    """Return each file as uint8 (height, width) places in a list of classes, and that list.
+class _Contents(NamedTuple):
+    """What a label file holds. `palette` gives each used index's 0xRRGGBB, if it has indices."""
 
-    The list is sorted, so the background, 0 or black, comes first. `known` classes, from a model
-    that is fine-tuned, keep their places, and new ones follow them.
+    shape: tuple[int, ...]
+    coloured: bool
+    values: list[int]
+    palette: dict[int, int] | None
+
+
+class LabelFiles:
+    """The classes of a set of label files, each of which is read again when it is asked for.
+
+    `known` classes, from a model that is fine-tuned, keep their places, and new ones follow them.
+
+    Attributes:
+        classes: Sorted, so that the background, 0 or black, comes first.
+        shapes: Each file's (height, width).
     """
-    pictures = _by_index_or_colour([_read(path) for path in paths])
-    coloured = any(picture.coloured for picture in pictures)
-    planes = [p.values if p.coloured == coloured else _grey_as_colour(p.values) for p in pictures]
-    present = [np.unique(plane).tolist() for plane in planes]
-    if not coloured and all(set(values) <= {0, 1} or set(values) <= {0, 255} for values in present):
-        white = max(map(max, present))  # some masks may be 0 and 1, and others 0 and 255
-        planes = [(plane > 0) * np.uint8(white) for plane in planes]
-        present = [[white * (value > 0) for value in values] for values in present]
-    codes = sorted(set().union(*present))
-    if len(codes) < 2:
-        raise InputError(f"{paths[0].parent}: all pixels of all label files have the same value")
-    if len(codes) > _FEW_CLASSES:
-        _check_are_classes(paths, planes, present)
-    classes = Classes(_after_known(codes, coloured, known), coloured)
-    order = np.argsort(classes.codes).astype(np.uint8)
-    return [order[np.searchsorted(sorted(classes.codes), plane)] for plane in planes], classes
+
+    def __init__(self, paths: Sequence[Path], known: Classes | None = None) -> None:
+        self._paths = paths
+        files = list(ordered_map(_contents, paths, usable_cores()))
+        self.shapes = [file.shape for file in files]
+        self._by_index = _indices_agree([file.palette for file in files])
+        coloured = not self._by_index and any(file.coloured for file in files)
+        # For each file, the class's code for each value that it stores.
+        self._codes = []
+        for file in files:
+            stored = file.palette if file.palette and self._by_index else file.values
+            step = _GREY_STEP if coloured and not file.coloured else 1
+            self._codes.append({value: value * step for value in stored})
+        present = [set(codes.values()) for codes in self._codes]
+        if not coloured and all(values <= {0, 1} or values <= {0, 255} for values in present):
+            white = max(map(max, present))  # some masks may be 0 and 1, and others 0 and 255
+            self._codes = [{value: white * (value > 0) for value in each} for each in self._codes]
+        codes = sorted({code for each in self._codes for code in each.values()})
+        if len(codes) < 2:
+            raise InputError(
+                f"{paths[0].parent}: all pixels of all label files have the same value"
+            )
+        if len(codes) > _FEW_CLASSES:
+            richest = int(np.argmax([len(values) for values in present]))
+            _check_are_classes(paths[richest], self._stored(richest), present)
+        self.classes = Classes(_after_known(codes, coloured, known), coloured)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        """Return a file as uint8 (height, width) places in `classes`."""
+        stored, codes = zip(*sorted(self._codes[number].items()), strict=True)
+        places = np.array([self.classes.codes.index(code) for code in codes], np.uint8)
+        return np.asarray(places[np.searchsorted(stored, self._stored(number))])
+
+    def places_in(self, number: int) -> set[int]:
+        """Return the places in `classes` of those that a file shows, without reading it."""
+        return {self.classes.codes.index(code) for code in self._codes[number].values()}
+
+    def _stored(self, number: int) -> np.ndarray:
+        picture = _read(self._paths[number])
+        return np.asarray(picture.indices if self._by_index else picture.values)
+
+
+def _contents(path: Path) -> _Contents:
+    values, coloured, indices = _read(path)
+    palette = None
+    if indices is not None and indices.shape == values.shape:
+        used, first = np.unique(indices, return_index=True)
+        shown = values.ravel()[first].astype(np.int32) * (1 if coloured else _GREY_STEP)
+        palette = dict(zip(used.tolist(), shown.tolist(), strict=True))
+    return _Contents(values.shape, coloured, np.unique(values).tolist(), palette)
 
 
 def _read(path: Path) -> _Picture:
@@ -97,23 +143,13 @@ def _palette_indices(path: Path) -> np.ndarray | None:
     return None
 
 
-def _by_index_or_colour(pictures: list[_Picture]) -> list[_Picture]:
-    """Use palettes' indices if each has one colour in all files. Programs often reorder them."""
+def _indices_agree(palettes: Sequence[dict[int, int] | None]) -> bool:
+    """Say whether each index has one colour in all files. Programs often reorder palettes."""
     colours: dict[int, int] = {}
-    for values, coloured, indices in pictures:
-        if indices is None or indices.shape != values.shape:
-            return pictures
-        used, first = np.unique(indices, return_index=True)
-        shown = values.ravel()[first] if coloured else _grey_as_colour(values.ravel()[first])
-        if any(colours.setdefault(i, c) != c for i, c in zip(used, shown, strict=True)):
-            return pictures
-    if colours.get(0) and 0 in colours.values():  # black is the background, but is not index 0
-        return pictures
-    return [_Picture(np.asarray(picture.indices), False) for picture in pictures]
-
-
-def _grey_as_colour(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.int32) * _GREY_STEP
+    for palette in palettes:
+        if palette is None or any(colours.setdefault(i, c) != c for i, c in palette.items()):
+            return False
+    return not (colours.get(0) and 0 in colours.values())  # black is the background, so must be 0
 
 
 def _is_smoothed_mask(values: np.ndarray) -> bool:
@@ -130,12 +166,12 @@ def _is_smoothed_mask(values: np.ndarray) -> bool:
     )
 
 
-def _check_are_classes(
-    paths: Sequence[Path], planes: Sequence[np.ndarray], present: Sequence[list[int]]
-) -> None:
-    """Refuse many values that come from smoothed edges, or from a number for each object."""
-    richest = int(np.argmax([len(values) for values in present]))
-    path, plane, values = paths[richest], planes[richest], present[richest]
+def _check_are_classes(path: Path, plane: np.ndarray, present: Sequence[set[int]]) -> None:
+    """Refuse many values that come from smoothed edges, or from a number for each object.
+
+    `plane` is the file with the most values, and `present` has the values of every file.
+    """
+    values = np.unique(plane).tolist()
     corner = plane[:-1, :-1]
     solid = (corner == plane[1:, :-1]) & (corner == plane[:-1, 1:]) & (corner == plane[1:, 1:])
     areas = np.unique(corner[solid], return_counts=True)[1]
@@ -145,7 +181,7 @@ def _check_are_classes(
             "Save labels as PNG or TIFF, and draw and resize them without smoothing"
         )
     count = len(set().union(*present))
-    counted_up = all(each == list(range(len(each))) for each in present)
+    counted_up = all(each == set(range(len(each))) for each in present)
     varied = len(set(map(len, present))) > 2
     if count > MAX_CLASSES or (counted_up and varied and _mostly_single_pieces(plane, values[1:])):
         raise InputError(

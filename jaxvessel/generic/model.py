@@ -1,7 +1,7 @@
 """What a generic model knows of its images and classes, besides the weights of its network."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -36,10 +36,10 @@ class Scaling:
     spread: list[float]
 
     @classmethod
-    def of_images(cls, images: Sequence[np.ndarray]) -> "Scaling":
-        """Measure (height, width, channels) images, on a random sample of their pixels."""
+    def of_images(cls, images: Iterable[np.ndarray], total_px: int) -> "Scaling":
+        """Measure (height, width, channels) images, on a random sample of their `total_px`."""
         random = np.random.default_rng(0)
-        share = min(1, _SAMPLED_PX / sum(image[..., 0].size for image in images))
+        share = min(1, _SAMPLED_PX / total_px)
         rows = (image.reshape(-1, image.shape[-1]) for image in images)
         sample = np.concatenate(
             [r[random.integers(len(r), size=int(share * len(r)) + 1)] for r in rows]
@@ -50,7 +50,7 @@ class Scaling:
             values = finite.clip(*np.percentile(finite, [0.01, 99.99]))  # without hot pixels
             mean.append(float(values.mean()))
             spread.append(float(values.std() or finite.std() or 1))
-        return cls(sample_type(images[0].dtype), mean, spread)
+        return cls(sample_type(sample.dtype), mean, spread)
 
     def check(self, image: Any, name: str) -> None:
         """Refuse an image whose axes, channels or bit depth are not those of the training set."""

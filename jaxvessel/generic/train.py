@@ -15,11 +15,12 @@ import numpy as np
 from jax import Array
 
 from jaxvessel import metrics
+from jaxvessel.cores import usable_cores
 from jaxvessel.engine import Engine, runtime
 from jaxvessel.errors import UsageError
 from jaxvessel.files import local_path
 from jaxvessel.generic.crops import CropSource, calibration_crops, draw_crop, gather
-from jaxvessel.generic.examples import Example, read_examples
+from jaxvessel.generic.examples import Examples
 from jaxvessel.generic.model import (
     Classes,
     ModelSource,
@@ -29,7 +30,9 @@ from jaxvessel.generic.model import (
 )
 from jaxvessel.models import Model, save_model
 from jaxvessel.models.networks import load_network, new_network, weights_of
+from jaxvessel.parallel import ordered_map
 from jaxvessel.training import calibrate, fit, muon, training_dtype
+from jaxvessel.training.crops import pictures_of
 from jaxvessel.training.validation import hold_back
 
 _STEPS, _LEARNING_RATE = 1000, 4e-3
@@ -82,11 +85,17 @@ def train_generic(
         raise UsageError("steps, batch size and learning rate must be above zero")
     if crop_px < 32 or crop_px % 16:
         raise UsageError("crops must be at least 32 pixels wide, and a multiple of 16")
-    pairs, classes = read_examples(images, labels, scaling, known)
-    fitted, held = _hold_back(pairs, validation_share, seed)
-    scaling = scaling or Scaling.of_images([image for image, _ in fitted])
-    source = gather([image for image, _ in fitted], [plane for _, plane in fitted], seed)
-    del pairs
+    examples = Examples(images, labels, scaling, known)
+    classes = examples.labels.classes
+    fitted, held = _hold_back(examples, validation_share, seed)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    source = gather(
+        ordered_map(examples.image, fitted, usable_cores()),
+        ordered_map(examples.labels.__getitem__, fitted, usable_cores()),
+        seed,
+        out.parent,
+    )
+    scaling = scaling or Scaling.of_images(pictures_of(source.images), len(source.labels))
     architecture, network = _network(parent, known, len(scaling.mean), classes, seed)
     _log.info(
         "Training on %d images, validating on %d. Channels: %d (%s). Classes: %s",
@@ -107,8 +116,9 @@ def train_generic(
         "validated_on": {"all": len(held)},
     }
     identity = hashlib.sha256(repr((about, scaling, classes)).encode())
-    for array in source.images.pixels, source.labels:
-        identity.update(array.data)
+    for pool in source.images, source.images._replace(pixels=source.labels):
+        for picture in pictures_of(pool):
+            identity.update(picture.data)
     checkpoint = Path(f"{out}.checkpoint")
     history = fit(
         network,
@@ -124,7 +134,7 @@ def train_generic(
     )
     model = Model(architecture, weights_of(network), preprocessing_of(scaling, classes))
     model = calibrate(model, calibration_crops(source, scaling))
-    validation = _dice_by_class(model, scaling, classes, held)
+    validation = _dice_by_class(model, scaling, examples, held)
     if validation:
         scores = ", ".join(f"{name}: {dice:.3f}" for name, dice in validation.items())
         _log.info("Dice on the images held back, by class: %s", scores)
@@ -134,16 +144,14 @@ def train_generic(
     return model
 
 
-def _hold_back(
-    pairs: list[Example], share: float, seed: int
-) -> tuple[list[Example], list[Example]]:
-    """Hold back a share of the images, but never all that show some class."""
-    fitted, drawn = hold_back(pairs, share, seed)
-    seen = {value for _, plane in fitted for value in np.unique(plane)}
-    held: list[Example] = []
-    for pair in drawn:
-        present = set(np.unique(pair[1]))
-        (held if present <= seen else fitted).append(pair)
+def _hold_back(examples: Examples, share: float, seed: int) -> tuple[list[int], list[int]]:
+    """Return the numbers of the images to fit and to hold back, but never all that show a class."""
+    fitted, drawn = hold_back(range(len(examples.paths)), share, seed)
+    seen = set().union(*map(examples.labels.places_in, fitted))
+    held: list[int] = []
+    for number in drawn:
+        present = examples.labels.places_in(number)
+        (held if present <= seen else fitted).append(number)
         seen |= present
     return fitted, held
 
@@ -196,15 +204,15 @@ def _loss(network: Any, batch: tuple[Array, Array, Array]) -> Array:
 
 
 def _dice_by_class(
-    model: Model, scaling: Scaling, classes: Classes, pairs: Sequence[Example]
+    model: Model, scaling: Scaling, examples: Examples, numbers: Sequence[int]
 ) -> dict[str, float]:
-    """Return the Dice of each class that is labelled or found, over all pixels of the pairs."""
-    if not pairs:
+    """Return the Dice of each class that is labelled or found, over all pixels of these images."""
+    if not numbers:
         return {}
-    counts = dict.fromkeys(classes.names, metrics.Confusion())
-    maps = Engine(model).map(scaling.apply(image, "image") for image, _ in pairs)
-    for (_, truth), outputs in zip(pairs, maps, strict=True):
-        found = outputs.argmax(-1)
+    counts = dict.fromkeys(examples.labels.classes.names, metrics.Confusion())
+    maps = Engine(model).map(scaling.apply(examples.image(n), "image") for n in numbers)
+    for number, outputs in zip(numbers, maps, strict=True):
+        found, truth = outputs.argmax(-1), examples.labels[number]
         for place, name in enumerate(counts):
             counts[name] += metrics.confusion(found == place, truth == place)
     return {name: round(c.dice, 4) for name, c in counts.items() if c.tp + c.fp + c.fn}

@@ -1,9 +1,10 @@
 """Random rotated crops from pictures of mixed sizes, drawn on the device."""
 
+import mmap
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,60 +19,63 @@ MAX_PIXELS = 2**31 - 1  # indices are int32
 class Pool(NamedTuple):
     """Pictures laid end to end, so that no memory goes on padding."""
 
-    pixels: np.ndarray  # uint8 (total, planes)
+    pixels: np.ndarray  # (total, planes)
     starts: np.ndarray  # int32 (pictures,)
     shapes: np.ndarray  # int32 (pictures, 2)
     log_shares: np.ndarray  # float32 (pictures,)
 
 
-def make_pool(pictures: Sequence[np.ndarray], shares: Sequence[float]) -> Pool:
-    """Pool uint8 (height, width, planes) pictures, to be drawn in proportion to `shares`."""
-    shapes = np.array([picture.shape[:2] for picture in pictures])
-    _check_size(shapes.prod(1).sum())
-    pixels = np.concatenate([picture.reshape(-1, picture.shape[-1]) for picture in pictures])
-    return _pool(pixels, shapes, shares)
+def make_pool(pictures: Iterable[tuple[np.ndarray, float]], folder: Path) -> Pool:
+    """Pool (height, width, planes) pictures of one dtype, each with its share of the draws.
 
-
-def make_pool_on_disk(pictures: Iterable[tuple[np.ndarray, float]], folder: Path) -> Pool:
-    """Pool uint8 pictures, each with its share, while holding only one of them in memory.
-
-    The pixels are mapped from a file in `folder` that has no name, and that goes with the pool.
-    A CPU trains on that mapping without copying it.
+    Only one picture is in memory at a time. The pixels are mapped from a file in `folder` that has
+    no name, and that goes with the pool. A CPU trains on that mapping without copying it.
     """
     shapes, shares, total = [], [], 0
     with tempfile.TemporaryFile(dir=folder) as file:
         for picture, share in pictures:
             shapes.append(picture.shape[:2])
             shares.append(share)
-            _check_size(total := total + picture[..., 0].size)
+            if (total := total + picture[..., 0].size) > MAX_PIXELS:
+                raise UsageError(
+                    f"the training pictures are over the limit of {MAX_PIXELS:,} pixels"
+                )
             file.write(picture.tobytes())
         file.flush()
-        pixels = np.asarray(np.memmap(file, np.uint8, "r")).reshape(total, -1)
-    return _pool(pixels, np.array(shapes), shares)
-
-
-def _check_size(pixels: int) -> None:
-    if pixels > MAX_PIXELS:
-        raise UsageError(f"the training pictures are over the limit of {MAX_PIXELS:,} pixels")
-
-
-def _pool(pixels: np.ndarray, shapes: np.ndarray, shares: Sequence[float]) -> Pool:
-    sizes = shapes.prod(1)
+        pixels = np.asarray(np.memmap(file, picture.dtype, "r")).reshape(total, -1)
+    sizes = np.prod(shapes, 1)
     starts = (sizes.cumsum() - sizes).astype(np.int32)
-    return Pool(pixels, starts, shapes.astype(np.int32), np.log(shares, dtype=np.float32))
+    return Pool(pixels, starts, np.array(shapes, np.int32), np.log(shares, dtype=np.float32))
 
 
-def draw_pictures(pool: Pool, draws: int) -> list[np.ndarray]:
-    """Return the pictures that come up in so many draws, each once."""
+def release_pages(data: Any) -> None:
+    """Hand back the pages that have been read of any pools in a pytree. Their values stay.
+
+    The system keeps them cached while it has room, but they stop counting as this process's memory,
+    which a job scheduler limits.
+    """
+    for source in jax.tree.leaves(data):
+        while isinstance(source, np.ndarray):
+            array, source = source, source.base
+            # Writes to a private mapping would be lost. Windows has no such call.
+            read_only = isinstance(array, np.memmap) and array.mode == "r"
+            if read_only and isinstance(source, mmap.mmap) and hasattr(source, "madvise"):
+                source.madvise(mmap.MADV_DONTNEED)
+
+
+def draw_pictures(pool: Pool, draws: int) -> Iterator[np.ndarray]:
+    """Yield the pictures that come up in so many draws, each once."""
     shares = np.exp(pool.log_shares, dtype=float)
     drawn = np.unique(np.random.default_rng(0).choice(len(shares), draws, p=shares / shares.sum()))
-    return [picture_of(pool, number) for number in drawn]
+    return pictures_of(pool, drawn)
 
 
-def picture_of(pool: Pool, number: int) -> np.ndarray:
-    """Return one picture (height, width, planes), as a view of the pool."""
-    height, width = pool.shapes[number]
-    return pool.pixels[pool.starts[number] :][: height * width].reshape(height, width, -1)
+def pictures_of(pool: Pool, numbers: Iterable[int] | None = None) -> Iterator[np.ndarray]:
+    """Yield these pictures, or all, as (height, width, planes) views of the pool."""
+    for number in range(len(pool.starts)) if numbers is None else numbers:
+        height, width = pool.shapes[number]
+        yield pool.pixels[pool.starts[number] :][: height * width].reshape(height, width, -1)
+        release_pages(pool)
 
 
 def draw_crop(

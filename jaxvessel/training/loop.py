@@ -17,6 +17,7 @@ from tqdm import tqdm
 from jaxvessel.engine import runtime
 from jaxvessel.errors import UsageError
 from jaxvessel.models import Model, load_model, save_model
+from jaxvessel.training.crops import release_pages
 
 _CHECKPOINT_EVERY_S = 60
 _LOOK_EVERY_STEPS = 20  # reading the loss makes the host wait for the device
@@ -89,7 +90,7 @@ def fit(
     if checkpoint and checkpoint.exists():
         state, start, history = _restore(checkpoint, run, state)
         _log.info("Resuming from step %d of %d", start, steps)
-    fixed, data, root = jax.device_put((fixed, data, jax.random.key(seed)))
+    fixed, on_device, root = jax.device_put((fixed, data, jax.random.key(seed)))
     stops = {math.ceil(steps * (index + 1) / validations) for index in range(validations)}
     losses, saved_at = [], time.monotonic()
 
@@ -100,8 +101,9 @@ def fit(
     hidden = None if progress else True
     with tqdm(total=steps, initial=start, unit="step", disable=hidden) as bar:
         for step in range(start + 1, steps + 1):
-            state, value = advance(state, fixed, batch_at(data, root, step))
+            state, value = advance(state, fixed, batch_at(on_device, root, step))
             bar.update()
+            release_pages(data)
             if step % _LOOK_EVERY_STEPS and step not in stops:
                 continue
             losses.append(float(value))

@@ -5,7 +5,7 @@ import tifffile
 from PIL import Image
 
 from jaxvessel import InputError
-from jaxvessel.generic.labels import read_labels
+from jaxvessel.generic.labels import LabelFiles
 from jaxvessel.generic.model import Classes
 from tests.generic.cells import draw_cells
 
@@ -18,6 +18,11 @@ def palette(indices, colours):
     picture = Image.fromarray(indices.astype(np.uint8))
     picture.putpalette(np.ravel(colours).tolist())
     return picture
+
+
+def read_labels(paths, known=None):
+    files = LabelFiles(paths, known)
+    return [files[number] for number in range(len(paths))], files.classes
 
 
 def saved(folder, *pictures, suffix=".png"):

@@ -133,7 +133,7 @@ def test_an_image_that_does_not_belong_in_the_set_is_named(tmp_path, odd, messag
 
 def test_grey_that_was_saved_as_rgba_is_still_grey():
     grey = draw_cells(0, dtype=np.uint8)[0]
-    scaling = Scaling.of_images([grey])
+    scaling = Scaling.of_images([grey], grey.size)
     saved = np.dstack([grey, grey, grey, np.full_like(grey, 255)])
     scaling.check(saved, "a")
     np.testing.assert_array_equal(scaling.apply(saved, "a"), scaling.apply(grey, "a"))
@@ -142,10 +142,10 @@ def test_grey_that_was_saved_as_rgba_is_still_grey():
         scaling.apply(saved, "a")
 
 
-def test_crops_keep_their_labels_and_often_show_a_rare_class():
+def test_crops_keep_their_labels_and_often_show_a_rare_class(tmp_path):
     labels = [np.zeros((600, 700), np.uint8), np.ones((20, 90), np.uint8)]
     labels[0][-3:, -3:] = 2
-    source = gather([100.0 * plane[..., None] for plane in labels], labels, seed=0)
+    source = gather([100.0 * plane[..., None] for plane in labels], labels, 0, tmp_path)
     options = {"scaling": Scaling("float", [0], [100]), "side_px": 32, "mirror": True}
     crop = jax.jit(jax.vmap(lambda key: draw_crop(source, key, **options)))
     images, inside, classes = jax.device_get(crop(jax.random.split(jax.random.key(0), 200)))

@@ -1,4 +1,6 @@
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import cv2
 import jax
@@ -7,7 +9,7 @@ import pytest
 import skimage.data
 
 from jaxvessel.training.camera import degrade, impair
-from jaxvessel.training.crops import draw_crop, make_pool, make_pool_on_disk
+from jaxvessel.training.crops import draw_crop, make_pool, pictures_of, release_pages
 from jaxvessel.training.jpeg import compress
 
 KEYS = jax.random.split(jax.random.key(0), 200)
@@ -15,7 +17,8 @@ KEYS = jax.random.split(jax.random.key(0), 200)
 
 def crops(pictures, shares, **options):
     draw = partial(draw_crop, side_px=8, zoom=(0.5, 2), **options)
-    return np.asarray(jax.jit(jax.vmap(draw, (None, 0)))(make_pool(pictures, shares), KEYS))
+    pool = make_pool(zip(pictures, shares, strict=True), Path(tempfile.gettempdir()))
+    return np.asarray(jax.jit(jax.vmap(draw, (None, 0)))(pool, KEYS))
 
 
 def test_exact_crops_are_the_eight_mirrorings_of_whole_pixels():
@@ -72,11 +75,20 @@ def test_impairing_spoils_a_picture_but_leaves_its_vessels_in_place():
         assert np.average(np.arange(40), weights=depth) == pytest.approx(centre, abs=0.2)
 
 
-def test_a_pool_on_disk_equals_one_in_memory_and_is_never_copied(tmp_path):
+def test_a_pool_keeps_its_pictures_and_is_never_copied(tmp_path):
     random = np.random.default_rng(0)
     pictures = [random.integers(0, 256, (side, 9, 3), np.uint8) for side in (40, 7, 12)]
-    pool = make_pool_on_disk(zip(pictures, [1, 2, 3], strict=True), tmp_path)
-    jax.tree.map(np.testing.assert_array_equal, pool, make_pool(pictures, [1, 2, 3]))
+    pool = make_pool(zip(pictures, [1, 2, 3], strict=True), tmp_path)
+    for kept, picture in zip(list(pictures_of(pool)), pictures, strict=True):
+        np.testing.assert_array_equal(kept, picture)
     assert not list(tmp_path.iterdir())
     on_cpu = jax.device_put(pool.pixels, jax.devices("cpu")[0])
     assert on_cpu.unsafe_buffer_pointer() == pool.pixels.ctypes.data
+
+
+def test_releasing_pages_keeps_what_was_written_to_a_private_mapping(tmp_path):
+    np.save(tmp_path / "zeros.npy", np.zeros(10**4))
+    mapped = np.load(tmp_path / "zeros.npy", mmap_mode="c")
+    mapped += 1
+    release_pages({"mine": mapped[5:]})
+    assert mapped.all()
