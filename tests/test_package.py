@@ -44,6 +44,21 @@ def test_imports_run_one_way():
         assert not list(imported_parts(path)), path
 
 
+def test_a_name_with_an_underscore_is_used_only_by_its_own_module():
+    for path in [*(ROOT / "jaxvessel").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]:
+        assert not re.match("_[^_]", path.stem), path
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        ours = [n for n in nodes if isinstance(n, ast.ImportFrom) and "jaxvessel" in n.module]
+        imported = [alias for node in ours for alias in node.names]
+        modules = {alias.asname or alias.name for alias in imported if alias.name.islower()}
+        names = [alias.name for alias in imported] + [
+            node.attr
+            for node in nodes
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules
+        ]
+        assert not [name for name in names if re.match("_[^_]", name)], path
+
+
 def test_every_public_name_resolves_and_is_documented():
     assert all(getattr(jaxvessel, name).__doc__ for name in jaxvessel.__all__)
 

@@ -92,14 +92,14 @@ class Dispatch:
             from jaxvessel.archive.execute.ray_backend import RayBackend
 
             return RayBackend(ray, workers, *wants)
-        childless = multiprocessing.current_process().daemon  # as in a multiprocessing.Pool
-        processes = 1 if childless else processes
+        is_daemon = multiprocessing.current_process().daemon  # as in a multiprocessing.Pool
+        processes = 1 if is_daemon else processes
         slots = plan_this_machine(workers or usable_cores(), self._schedule.left, processes, *wants)
         if len(slots) > 1:
             log.info("Starting %d worker processes.", len(slots))
         # Inputs that may kill a process must not kill this one.
-        wary = (self.plan.suspects or self.plan.dangerous) and not childless
-        return Backend(slots, in_process=len(slots) == 1 and not wary)
+        isolate = (self.plan.suspects or self.plan.dangerous) and not is_daemon
+        return Backend(slots, in_process=len(slots) == 1 and not isolate)
 
     def _drive(self, backend: Backend, timeout_s: float | None, wait_for_workers_s: float) -> None:
         held, writer = self._held, self._writer

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxvessel.archive.execute.worker import Handler, InTurn
+from jaxvessel.archive.execute.worker import Handler, OnFreeCore
 from jaxvessel.archive.inputs.containers import Streams
 from jaxvessel.archive.inputs.entry import Entry, digest
 from jaxvessel.archive.inputs.item import Input
@@ -68,7 +68,7 @@ class TaskHandler(Handler):
             raise InputError(problem)
         job[0].prefetch_in_order(self._streams)
 
-    def run(self, job: Unpacked, in_turn: InTurn, trial: bool) -> tuple[bytes, int] | None:
+    def run(self, job: Unpacked, on_free_core: OnFreeCore, trial: bool) -> tuple[bytes, int] | None:
         item, earlier, orphans = job
         entry = item.entry
         work: list[Path] = []
@@ -76,16 +76,16 @@ class TaskHandler(Handler):
         checksum, finished = item.prefetch(), trial
         try:
             if trial:
-                files = self._output(item, in_turn).files
+                files = self._output(item, on_free_core).files
                 for path in (content for content in files.values() if isinstance(content, Path)):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
                 return None
             old = JournalRecord.parse(earlier) if earlier else None
-            new = self._do(item, checksum, old, orphans, in_turn)
+            new = self._do(item, checksum, old, orphans, on_free_core)
             # Only saving can tell that an edit still fits an input whose file has changed.
             wanted = corrections.correctable(new.saved(), self._correctable) if old else {}
             if any(file.edit is not None and not file.used for file in wanted.values()):
-                new = self._do(item, checksum, new, orphans, in_turn)
+                new = self._do(item, checksum, new, orphans, on_free_core)
             finished = True
         except InputError as error:
             finished = trial or not error.__cause__
@@ -106,7 +106,7 @@ class TaskHandler(Handler):
         checksum: int | None,
         old: JournalRecord | None,
         orphans: bool,
-        in_turn: InTurn,
+        on_free_core: OnFreeCore,
     ) -> JournalRecord:
         """Compute an input, from its corrections if it has any, and save its files."""
         new = JournalRecord.of(item.entry, checksum=checksum)
@@ -115,7 +115,7 @@ class TaskHandler(Handler):
         same = old is not None and _same_input(old, new)
         edited = corrections.read_corrections(self.folder, wanted) if same else {}
         item.edits = {name.partition("/")[0]: content for name, content in edited.items()}
-        row, files = self._output(item, in_turn)
+        row, files = self._output(item, on_free_core)
         new = new._replace(row=self._row(row))
         # Where even its size was lost, the row is all that there is to go by.
         if old and old.checksum is None and old.entry[2] < 0:
@@ -125,8 +125,8 @@ class TaskHandler(Handler):
         saved = self._save(ours, earlier, same, orphans) if ours or earlier else {}
         return new._replace(files=saved | {name: wanted[name] for name in edited})
 
-    def _output(self, item: Input, in_turn: InTurn) -> Output:
-        output = in_turn(self._compute, item)
+    def _output(self, item: Input, on_free_core: OnFreeCore) -> Output:
+        output = on_free_core(self._compute, item)
         if self._closed:
             raise UsageError("the run was stopped")
         return output

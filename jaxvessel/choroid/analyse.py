@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxvessel.choroid.columns import COLUMNS
 from jaxvessel.choroid.curves import Boundaries
-from jaxvessel.choroid.measure import Measurer
+from jaxvessel.choroid.measure import RegionMeasurer
 from jaxvessel.choroid.model import load_choroid_model, was_trained_on
 from jaxvessel.choroid.read import read_scan
 from jaxvessel.choroid.scan import Options, Scan
@@ -29,7 +29,7 @@ class Choroid:
     mask: np.ndarray  # bool (scans, rows, columns)
     lumen: np.ndarray  # The part of the mask that is vessel
     measurements: dict[str, Any]  # The columns of results.csv; None where there is no value
-    measurer: Measurer
+    measurer: RegionMeasurer
 
 
 def segment_choroid(source: Any, **options: Any) -> Choroid:
@@ -66,7 +66,7 @@ def analyse(scan: Scan, options: Options, model: Model, cores: int | None = None
 
     fovea = located.fovea if options.fovea is None else _given_fovea(scan, *options.fovea)
     fovea = None if scan.pattern == "circle" else fovea
-    measurer = Measurer(scan, found, located.extent, lumen, fovea, options.min_coverage)
+    measurer = RegionMeasurer(scan, found, located.extent, lumen, fovea, options.min_coverage)
     row, notes = measurer.row()
     notes = [*scan.notes, *_spacing_notes(scan, float(np.nanmedian(located.retina_um))), *notes]
     row |= dict(zip(("axial_um", "lateral_um", "between_scans_um"), scan.spacing_um, strict=True))

@@ -16,7 +16,7 @@ _SLOPE_OVER_UM = 200
 
 
 @dataclass(frozen=True)
-class Measurer:
+class RegionMeasurer:
     """Measures the regions of one scan.
 
     A mean is over the A-scans where the outer boundary is seen, and needs enough of them.

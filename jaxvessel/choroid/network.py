@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxvessel.choroid.curves import Boundaries
 from jaxvessel.choroid.model import BAND_ROWS, COLUMN_UM, ROW_UM, network_levels
-from jaxvessel.choroid.prepare import Working, prepare, working_shape
+from jaxvessel.choroid.prepare import WorkingScan, prepare, working_shape
 from jaxvessel.choroid.slopes import easing_shifts, lift_columns
 from jaxvessel.choroid.tracing import (
     Traced,
@@ -136,7 +136,7 @@ def _on_network_grid(pixels: np.ndarray, levels: np.ndarray) -> np.ndarray:
 
 @jax.jit
 @jax.vmap
-def _find_inner(working: Working, maps: Array) -> tuple[_Columns, Array]:
+def _find_inner(working: WorkingScan, maps: Array) -> tuple[_Columns, Array]:
     """Follow the inner boundary and the surface, and flatten the outer boundary's map."""
     surface_map, inner_map, outer_map, nerve_head, fovea = maps
     inner = under_bulges(inner_map, follow_ridge(inner_map, 12, 0.02, 3), _GRID)
@@ -164,7 +164,9 @@ def _find_inner(working: Working, maps: Array) -> tuple[_Columns, Array]:
 
 @jax.jit
 @jax.vmap
-def _find_outer(working: Working, slab: Array, inner: Array, present: Array) -> tuple[Array, Array]:
+def _find_outer(
+    working: WorkingScan, slab: Array, inner: Array, present: Array
+) -> tuple[Array, Array]:
     """Return the outer boundary's working rows, and the probability that it is about there."""
     weight = present * 1.0
     depth = follow_ridge(slab * weight[None, :], 4, 0.5, 7)
@@ -180,7 +182,9 @@ def _find_outer(working: Working, slab: Array, inner: Array, present: Array) -> 
     return outer + smooth_curve(shift, weight, FINE, 120), confidence
 
 
-def _on_working_grid(working: Working, curve: Array, weight: Array) -> tuple[Array, Array, Array]:
+def _on_working_grid(
+    working: WorkingScan, curve: Array, weight: Array
+) -> tuple[Array, Array, Array]:
     """Return the scan's brightness, and a network's curve with its weights on the same grid."""
     curve, weight = (
         jax.image.resize(values, working.floor.shape, "linear")

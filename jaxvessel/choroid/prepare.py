@@ -8,7 +8,7 @@ import numpy as np
 from jaxvessel_kernels.choroid.grid import FINE
 
 
-class Working(NamedTuple):
+class WorkingScan(NamedTuple):
     """One B-scan on the fine grid, or a batch of them."""
 
     pixels: np.ndarray  # uint8 (rows, columns)
@@ -22,7 +22,7 @@ def working_shape(shape: tuple[int, int], axial_um: float, lateral_um: float) ->
     return max(round(shape[0] * axial_um / FINE.row_um), 1), max(round(columns / 64), 1) * 64
 
 
-def prepare(scan: np.ndarray, rows: int, columns: int) -> Working:
+def prepare(scan: np.ndarray, rows: int, columns: int) -> WorkingScan:
     """Resample a uint8 B-scan to `rows` x `columns`, then pad its height to a multiple of 256."""
     scan = _without_white_padding(_without_marks(scan))
     for width, height in ((columns, len(scan)), (columns, rows)):
@@ -41,7 +41,7 @@ def prepare(scan: np.ndarray, rows: int, columns: int) -> Working:
     ).cumsum()
     dark, bright = np.searchsorted(counts, np.array([0.1, 0.995]) * counts[-1])
     padded = cv2.copyMakeBorder(scan, 0, -rows % 256, 0, 0, cv2.BORDER_CONSTANT, value=0)
-    return Working(padded, floor, np.array([dark, max(bright, dark + 8)], np.float32))
+    return WorkingScan(padded, floor, np.array([dark, max(bright, dark + 8)], np.float32))
 
 
 def _without_marks(scan: np.ndarray) -> np.ndarray:

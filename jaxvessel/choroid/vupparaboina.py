@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxvessel.choroid.curves import Boundaries
-from jaxvessel.choroid.prepare import Working, prepare, working_shape
+from jaxvessel.choroid.prepare import WorkingScan, prepare, working_shape
 from jaxvessel.choroid.scan import STAGES
 from jaxvessel.choroid.tracing import (
     Traced,
@@ -54,7 +54,7 @@ def trace_with_filters(
 
     def first_pass(scans: np.ndarray) -> Any:
         working = jax.tree.map(lambda *x: np.stack(x), *(prepare(s, rows, columns) for s in scans))
-        return working, _first_look(working)
+        return working, _find_inner(working)
 
     working, (inner, likeness, retina_um, relief) = in_batches(threads, first_pass, pixels)
     present = np.array([_has_rpe(scan) for scan in likeness])
@@ -76,7 +76,7 @@ def trace_with_filters(
     return Traced(found, resize_curves(retina_um, present, width), quality)
 
 
-def _scaled(working: Working) -> tuple[Array, Array]:
+def _scaled(working: WorkingScan) -> tuple[Array, Array]:
     """Scale the vitreous to 0 and the brightest layer to 1, and mark what is not padding."""
     dark, bright = working.levels
     scan = (working.pixels - dark) / (bright - dark)
@@ -85,7 +85,7 @@ def _scaled(working: Working) -> tuple[Array, Array]:
 
 @jax.jit
 @jax.vmap
-def _first_look(working: Working) -> tuple[Array, Array, Array, Relief]:
+def _find_inner(working: WorkingScan) -> tuple[Array, Array, Array, Relief]:
     scan, valid = _scaled(working)
     inner = inner_boundary(scan)
     relief = relief_under(scan, valid, inner)
@@ -100,7 +100,7 @@ def _follow(hessian: bool, voting: bool, relief: Relief, present: Array) -> tupl
 
 @jax.jit
 @jax.vmap
-def _descend(working: Working, edge: Array, present: Array) -> Array:
+def _descend(working: WorkingScan, edge: Array, present: Array) -> Array:
     return ssim_descent(_scaled(working)[0], edge, present * 1.0)
 
 

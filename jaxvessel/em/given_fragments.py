@@ -11,7 +11,7 @@ from jaxvessel.em.voxel_size import in_sections
 from jaxvessel.engine.blocks import Box, grow, whole
 
 LINE_PX = 4  # label 0 that is at most this wide is a line between fragments, and not a mask
-_PATIENCE = 4  # rounds in which a voxel of a line may wait for a lower one to be filled
+_WAITING_ROUNDS = 4  # rounds in which a voxel of a line may wait for a lower one to be filled
 _SECTION_SHIFT = 40  # ids that restart get their section's number above this bit
 # Fragments that each lie in one piece have about 7 edges a node in 3D, and under 3 in a plane.
 _MOST_EDGES_A_NODE = {2: 4, 3: 16}
@@ -107,7 +107,7 @@ def _without_lines(volume: Volume, first_axes: tuple[int, ...], box: Box) -> np.
     if labels.min() > 0:
         return labels
     region = (*box[: first_axes[-1]], *whole(volume.shape)[first_axes[-1] :])
-    outer, inner = grow(box, (1 + len(first_axes)) * LINE_PX + _PATIENCE, region)
+    outer, inner = grow(box, (1 + len(first_axes)) * LINE_PX + _WAITING_ROUNDS, region)
     labels, boundary = volume.read("fragments", outer), volume.read("boundary", outer)
     return np.ascontiguousarray(_fill_lines(labels, boundary, first_axes)[inner])
 
@@ -123,13 +123,13 @@ def _fill_lines(
     masked = _dilate(~_dilate(~zeros, first_axes[-1]), first_axes[-1])  # where a cube of 0 fits
     labels, heights = np.pad(labels, 1), np.pad(boundary, 1, constant_values=255).ravel()
     flat, left = labels.ravel(), np.flatnonzero(np.pad(zeros & ~masked, 1))
-    rounds = [first_axes[0]] * _PATIENCE + np.repeat(first_axes, LINE_PX).tolist()
+    rounds = [first_axes[0]] * _WAITING_ROUNDS + np.repeat(first_axes, LINE_PX).tolist()
     for number, first_axis in enumerate(rounds):
         strides = np.array(labels.strides[first_axis:]) // labels.itemsize
         best, lowest = np.zeros(len(left), labels.dtype), np.full(len(left), 256, np.int16)
         for step in (*strides, *-strides):
             label, height = flat[left + step], heights[left + step]
-            better = ((label != 0) | (number < _PATIENCE)) & (height < lowest)
+            better = ((label != 0) | (number < _WAITING_ROUNDS)) & (height < lowest)
             best[better], lowest[better] = label[better], height[better]
         flat[left] = best
         left = left[best == 0]

@@ -19,7 +19,8 @@ from jaxvessel.engine.functions import Function, over_patches, trace_window
 from jaxvessel.engine.graph import Graph
 from jaxvessel.engine.grid import AxisPlan, Grid, make_grid
 from jaxvessel.engine.plan import Plan
-from jaxvessel.engine.receptive_field import NotLocalError, coarsest_step, measure_halo
+from jaxvessel.engine.primitive_rules import NotLocalError
+from jaxvessel.engine.receptive_field import coarsest_step, measure_halo
 from jaxvessel.engine.scaling import Scaling, compare, same_steps
 from jaxvessel.errors import UsageError
 

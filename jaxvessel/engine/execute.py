@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxvessel.engine.convolutions import Layer
-from jaxvessel.engine.graph import POOLS, Graph, Node
-from jaxvessel.engine.receptive_field import gathered_dimension
+from jaxvessel.engine.graph import POOLS, Graph, Node, gathered_dimension
 from jaxvessel.engine.scaling import Scaling
 
 _KEEP_ZEROS = ("reshape", "squeeze", "transpose", "concatenate")

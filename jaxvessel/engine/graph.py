@@ -124,6 +124,15 @@ class Graph:
         return digest.hexdigest()
 
 
+def gathered_dimension(node: Node) -> int | None:
+    """Return the dimension along which a gather is a plain `take`, or None if it is not one."""
+    numbers, shape = node.params["dimension_numbers"], node.inputs[0].shape
+    dims = tuple(numbers.start_index_map)
+    sizes = tuple(1 if dim in dims else length for dim, length in enumerate(shape))
+    plain = dims == tuple(numbers.collapsed_slice_dims) and not numbers.operand_batching_dims
+    return dims[0] if plain and len(dims) == 1 and sizes == node.params["slice_sizes"] else None
+
+
 def array_digest(array: Any) -> str:
     """Return a hash of an array's shape, dtype and values."""
     if jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key):

@@ -12,8 +12,15 @@ from fractions import Fraction
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvessel.engine.graph import ELEMENTWISE, POOLS, REDUCTIONS, Graph, Node, array_digest
-from jaxvessel.engine.receptive_field import gathered_dimension
+from jaxvessel.engine.graph import (
+    ELEMENTWISE,
+    POOLS,
+    REDUCTIONS,
+    Graph,
+    Node,
+    array_digest,
+    gathered_dimension,
+)
 
 _SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes")  # settings that follow the window
 _ANY_LAYOUT = ELEMENTWISE | POOLS | {"broadcast_in_dim", "transpose", "squeeze", "iota", "pad"}

@@ -77,7 +77,7 @@ def read_image(source: Source, *, name: str | None = None, min_side_px: int | No
     >>> read_image(b"P5 2 1 255 \\x00\\x80").pixels.tolist()
     [[[0], [128]]]
     """
-    decoded = _read(source, name, min_side_px=min_side_px)
+    decoded = decode(source, name, min_side_px=min_side_px)
     if decoded.frames > 1:
         label = _name(source, name)
         _log.warning("%s holds %d pictures; only the first is read", label, decoded.frames)
@@ -108,7 +108,7 @@ def check_image(head: bytes, name: str = "image") -> None:
                 raise Unreadable("the gzip file is truncated or damaged") from None
             if len(head) < _SIGNATURE_BYTES:
                 return  # Too little has come out to judge by.
-        _format_of(head)
+        format_of(head)
 
 
 def read_stack(source: Source, *, name: str | None = None) -> Stack:
@@ -118,7 +118,7 @@ def read_stack(source: Source, *, name: str | None = None) -> Stack:
         >>> read_stack("photos/left.jpg").pixels.shape
         (1, 600, 600, 3)
     """
-    decoded = _read(source, name, all_frames=True)
+    decoded = decode(source, name, all_frames=True)
     return _stack(decoded, to_uint8(decoded.samples))
 
 
@@ -131,7 +131,7 @@ def read_stacks(sources: Iterable[tuple[str, Source]]) -> list[Stack]:
     """
     parts, frames = [], 0
     for name, source in sources:
-        parts.append(part := _read(source, name, all_frames=True))
+        parts.append(part := decode(source, name, all_frames=True))
         frames += len(part.samples)
         with naming(name):
             check_size(*part.shape, frames)
@@ -170,7 +170,7 @@ def read_mask(source: Source, *, name: str | None = None) -> np.ndarray:
     return grey > grey.max() // 2
 
 
-def _read(
+def decode(
     source: Source, name: str | None, *, min_side_px: int | None = None, all_frames: bool = False
 ) -> Decoded:
     """Decode to upright grey or RGB frames, and turn any fault of the file into an `InputError`."""
@@ -188,7 +188,7 @@ def _read(
         if data.startswith(_GZIP):
             with decoding("gzip"):
                 data = _unzip(data)
-        with decoding(kind := _format_of(data)):
+        with decoding(kind := format_of(data)):
             if kind == "TIFF":
                 decoded = decode_tiff(data, all_frames)
             elif kind == "DICOM":
@@ -209,7 +209,7 @@ def _name(source: Source, name: str | None) -> str:
 def _unzip(data: bytes) -> bytes:
     with gzip.open(io.BytesIO(data)) as file:
         chunks = [file.read(_SIGNATURE_BYTES)]
-        _format_of(chunks[0])  # Do not unpack a whole archive to find that it is no image.
+        format_of(chunks[0])  # Do not unpack a whole archive to find that it is no image.
         while chunk := file.read(2**22):
             chunks.append(chunk)
             if file.tell() > _MAX_UNZIPPED_BYTES:
@@ -217,7 +217,8 @@ def _unzip(data: bytes) -> bytes:
     return b"".join(chunks)
 
 
-def _format_of(data: bytes) -> str:
+def format_of(data: bytes) -> str:
+    """Name the format that a file's first bytes show, or raise `Unreadable`."""
     if not data:
         raise Unreadable("the file is empty")
     if data[128:132] == b"DICM":  # First, as a DICOM's preamble may be a TIFF header.

@@ -12,7 +12,7 @@ from jaxvessel.io.common_formats import decode_common
 from jaxvessel.io.decode_errors import decoding, naming
 from jaxvessel.io.large import open_array
 from jaxvessel.io.pixels import upright
-from jaxvessel.io.read import _format_of, _read, check_image
+from jaxvessel.io.read import check_image, decode, format_of
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def open_samples(path: Path, name: str | None = None, *, axes: int | None = None
             raise InputError(str(error).replace(str(path), name)) from error
         return
     if kind in ("DICOM", "gzip"):
-        decoded = _read(path, name)
+        decoded = decode(path, name)
         samples = decoded.samples
     else:
         data = path.read_bytes()
@@ -56,4 +56,4 @@ def _kind_of(path: Path, name: str) -> str:
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{name}: cannot be read ({error.strerror})") from error
     check_image(head, name)
-    return "gzip" if head.startswith(b"\x1f\x8b") else _format_of(head)
+    return "gzip" if head.startswith(b"\x1f\x8b") else format_of(head)

@@ -70,13 +70,13 @@ def _main_pages(tiff: Any) -> tuple[list[Any], int]:
     from tifffile import TiffFileError
 
     seen: set[int] = set()
-    pages = _without_repeats(tiff.pages, seen)
+    pages = list_pages(tiff.pages, seen)
     if not pages or len(pages) != len(tiff.pages):
         raise Unreadable("the TIFF file is truncated or damaged (a page cannot be found)")
     # Raw files, and some others, begin with a thumbnail and keep the picture in a SubIFD.
     for page in [page for page in pages if page.subifds]:
         with suppress(TiffFileError):  # Editors copy the tag, and not what it points to.
-            pages += _without_repeats(page.pages, seen)
+            pages += list_pages(page.pages, seen)
     if any(page.photometric in _SENSOR_DATA for page in pages):
         raise Unreadable(CAMERA_RAW)
     pictures = [page for page in pages if not (page.is_reduced or page.is_mask)]
@@ -87,7 +87,7 @@ def _main_pages(tiff: Any) -> tuple[list[Any], int]:
     return main, sum(10 * _area(page) > _area(largest) for page in pictures) - len(main)
 
 
-def _without_repeats(chain: Any, seen: set[int]) -> list[Any]:
+def list_pages(chain: Any, seen: set[int]) -> list[Any]:
     """List a chain of pages. tifffile would follow one that loops until memory ran out."""
     pages = []
     for page in chain:

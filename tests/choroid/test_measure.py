@@ -4,7 +4,7 @@ import pytest
 from jaxvessel import UsageError
 from jaxvessel.choroid import Boundaries, Options, Scan
 from jaxvessel.choroid.macula import find_fovea, pit_depths_um
-from jaxvessel.choroid.measure import Measurer
+from jaxvessel.choroid.measure import RegionMeasurer
 from jaxvessel.choroid.vascularity import lumen_mask
 
 
@@ -14,7 +14,7 @@ def measure(thickness_px, fovea=None, slope=0, stated=None, **options):
     lumen = np.zeros((len(inner), 30, inner.shape[1]), bool)
     lumen[:, 10:] = True
     scan = Options(**options).applied_to(Scan(lumen.view(np.uint8), pattern=stated))
-    return Measurer(scan, boundaries, np.isfinite(inner), lumen, fovea, 0.75).row()
+    return RegionMeasurer(scan, boundaries, np.isfinite(inner), lumen, fovea, 0.75).row()
 
 
 def test_a_tilted_slab_has_its_known_measurements():

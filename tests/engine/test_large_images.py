@@ -128,8 +128,8 @@ def test_what_is_not_one_image_is_refused(write, message, tmp_path):
 
 @pytest.mark.parametrize("array", [IMAGE, GREY > 9999, IMAGE[..., :3] / 7, VOLUME, STACK[:3]])
 def test_a_written_tiff_is_tiled_and_reads_back(array, tmp_path, monkeypatch):
-    monkeypatch.setattr(large, "_TILE_PX", 32)
-    monkeypatch.setattr(large, "_BUFFER_BYTES", 5000)
+    monkeypatch.setattr(large.write, "_TILE_PX", 32)
+    monkeypatch.setattr(large.write, "_BUFFER_BYTES", 5000)
     with new_tiff(tmp_path / "a.tif", array.shape, array.dtype, axes=array.ndim - 1) as out:
         out[..., 50:, :], out[..., :50, :] = array[..., 50:, :], array[..., :50, :]
     with tifffile.TiffFile(tmp_path / "a.tif") as file, open_array(tmp_path / "a.tif") as image:

@@ -42,13 +42,13 @@ class Backend:
         return [slot for slot in free.elements() if slot.node not in avoid]
 
     def connect(self, slot: Slot) -> Connection:
-        return _Here() if self.in_process else _Child(slot)
+        return _InProcess() if self.in_process else _Child(slot)
 
     def ask_for_cores(self, cores: int, taken: Sequence[Slot] = ()) -> None:
         """Tell whoever can add machines how many cores the work could use, those taken included."""
 
 
-class _Here:
+class _InProcess:
     def __init__(self) -> None:
         self._worker = Worker()
 

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from jaxvessel.archive.execute.backends import Backend, Connection
-from jaxvessel.archive.execute.schedule import Finished, Load, Schedule
+from jaxvessel.archive.execute.schedule import Finished, Schedule, Workload
 from jaxvessel.archive.execute.slots import Slot
 from jaxvessel.archive.execute.worker import TRIAL, Handler
 from jaxvessel.errors import UsageError, printable
@@ -20,8 +20,8 @@ from jaxvessel.errors import UsageError, printable
 log = logging.getLogger(__name__)
 
 WAIT_FOR_WORKERS_S = 1800
-_LOOK_AROUND_S = 1
-_PATIENCE_S = 30
+_CHECK_EVERY_S = 1
+_SLOW_START_S = 30
 _IDLE_S = 10  # a worker with nothing to do is then ended, so that its machine can be given back
 _SILENT_S = 5  # beyond a job's time limit, a worker that does not even answer is killed
 _FAILED_STARTS = 3  # in a row on one node, which is then left out
@@ -34,7 +34,7 @@ class _Running:
     slot: Slot
     since: float  # when it was started, or last called
     call: Future[Any] | None = None
-    load: Load | None = None  # None until the model is loaded
+    load: Workload | None = None  # None until the model is loaded
 
 
 class Driver:
@@ -59,22 +59,23 @@ class Driver:
         self._failed_starts: Counter[str] = Counter()
         self._cause: BaseException | None = None  # of the last failed start
         self._cause_is_known = False  # a worker's own error says more than a later death
-        self._doubt_until = 0.0  # when a node whose workers die at once is surely alive
+        self._node_may_be_lost_until = 0.0  # when a node whose workers die at once is surely alive
         self._had_worker = self._warned = time.monotonic()
-        self._looked, self._core_s, self._jobs_done = -math.inf, 10.0, 10  # a guess to start from
+        self._checked_at = -math.inf
+        self._core_s, self._jobs_done = 10.0, 10  # a guess to start from
         self.has_given = False
 
     def step(self) -> list[Finished]:
         """Drive the workers for up to a quarter of a second, and return the jobs finished."""
-        if (now := time.monotonic()) > self._looked + _LOOK_AROUND_S:
-            self._looked = now
-            self._check_patience(now)
+        if (now := time.monotonic()) > self._checked_at + _CHECK_EVERY_S:
+            self._checked_at = now
+            self._check_waiting_time(now)
             self._end_idle_and_silent(now)
             self._start_workers(now)
         for worker in list(self._idle) if self._schedule.waiting() else ():
             self._feed(worker, now)
         with suppress(Empty):
-            self._hear(self._answered.get(timeout=0.25))
+            self._receive(self._answered.get(timeout=0.25))
         return self._schedule.collect()
 
     def close(self) -> list[Finished]:
@@ -110,11 +111,11 @@ class Driver:
     def _start_workers(self, now: float) -> None:
         avoid = {node for node, count in self._failed_starts.items() if count >= _FAILED_STARTS}
         slots = self._backend.free_slots(taken := [w.slot for w in self._workers], avoid)
-        hopeless = not (slots or self._workers) and now > self._doubt_until
-        if self._cause and hopeless and avoid & set(self._backend.nodes()):
+        none_left = not (slots or self._workers) and now > self._node_may_be_lost_until
+        if self._cause and none_left and avoid & set(self._backend.nodes()):
             raise self._cause
         # One that waits for resources held by another job must not keep the rest from starting.
-        coming = sum(not w.load and now < w.since + _PATIENCE_S for w in self._workers)
+        coming = sum(not w.load and now < w.since + _SLOW_START_S for w in self._workers)
         work_s = self._schedule.left * self._core_s / self._jobs_done
         cores = min(math.ceil(work_s / _WORK_PER_CORE_S), self._schedule.waiting() + len(taken))
         # Not while workers start, as the request itself would take the cores that they need.
@@ -123,7 +124,7 @@ class Driver:
             self._workers.add(worker := _Running(self._backend.connect(slot), slot, now))
             self._call(worker, "start", self._packed, slot)
 
-    def _check_patience(self, now: float) -> None:
+    def _check_waiting_time(self, now: float) -> None:
         if any(w.load or (w.call and w.call.done()) for w in self._workers):
             self._had_worker = self._warned = time.monotonic()
         elif (left_s := self._had_worker + self._wait_s - now) < 0:
@@ -131,11 +132,11 @@ class Driver:
                 f"there has been no worker for {self._wait_s:g} s (--wait-for-workers). What is "
                 "finished is kept; once there are machines, the same command resumes."
             )
-        elif now > self._warned + _PATIENCE_S:
+        elif now > self._warned + _SLOW_START_S:
             self._warned = now
             log.warning("Waiting for a worker, for up to %.0f s more.", left_s)
 
-    def _hear(self, worker: _Running) -> None:
+    def _receive(self, worker: _Running) -> None:
         if worker not in self._workers or not (call := worker.call):
             return
         worker.call, now = None, time.monotonic()
@@ -147,7 +148,7 @@ class Driver:
             self._give_up_on(worker, error if self._backend.in_process else _cannot_start(error))
             return
         if worker.load is None:
-            worker.load, self._had_worker = Load(value, now), now
+            worker.load, self._had_worker = Workload(value, now), now
         else:
             self._core_s += worker.slot.cores * (now - worker.since)
             self._jobs_done += len(value)
@@ -186,12 +187,12 @@ class Driver:
         if worker.load is None or TRIAL in worker.load.held:
             self._failed_starts[worker.slot.node] += 1
             self._cause = self._cause if self._cause_is_known else _cannot_start(why)
-            self._doubt_until = time.monotonic() + self._backend.notices_loss_within_s
+            self._node_may_be_lost_until = time.monotonic() + self._backend.notices_loss_within_s
         self._end(worker, died)
 
     def _give_up_on(self, worker: _Running, cause: BaseException) -> None:
         self._failed_starts[worker.slot.node] = _FAILED_STARTS
-        self._cause, self._cause_is_known, self._doubt_until = cause, True, 0
+        self._cause, self._cause_is_known, self._node_may_be_lost_until = cause, True, 0
         self._end(worker, died=False)
         if len(self._backend.nodes()) > 1:
             log.warning("Leaving out a node: %s", printable(str(cause)))
@@ -200,7 +201,7 @@ class Driver:
         worker.connection.kill()
         self._workers.remove(worker)
         self._idle.discard(worker)
-        self._looked = -math.inf if self._backend.in_process else self._looked
+        self._checked_at = -math.inf if self._backend.in_process else self._checked_at
         if worker.load:
             self._schedule.lose(worker.load, died)
 

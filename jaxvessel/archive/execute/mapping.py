@@ -11,7 +11,7 @@ from jaxvessel.archive.execute.backends import Backend
 from jaxvessel.archive.execute.driver import Driver
 from jaxvessel.archive.execute.ray_session import ray_session
 from jaxvessel.archive.execute.schedule import Finished, Schedule
-from jaxvessel.archive.execute.worker import Handler, InTurn
+from jaxvessel.archive.execute.worker import Handler, OnFreeCore
 from jaxvessel.cores import usable_cores
 from jaxvessel.errors import UsageError
 from jaxvessel.parallel import in_order, ordered_map
@@ -51,7 +51,7 @@ class _Piece(NamedTuple):
 class _Applier(Handler):
     function: Callable[[Any], Any]
 
-    def run(self, job: Any, in_turn: InTurn, trial: bool) -> tuple[Any, Exception | None]:
+    def run(self, job: Any, on_free_core: OnFreeCore, trial: bool) -> tuple[Any, Exception | None]:
         try:
             return self.function(job), None
         except Exception as error:  # for the caller to raise, as the built-in map would

@@ -10,9 +10,9 @@ from jaxvessel.errors import UsageError
 
 _AHEAD_S = 0.5  # a worker holds this much work beyond what it is doing
 _MAX_AHEAD = 1024
-_STRIKES = 2  # the first may be chance, such as a node being taken away
+_MOST_CRASHES = 2  # the first may be chance, such as a node being taken away
 _SHORTAGES_PUT_OFF = 8
-_KILLS = f"killed its worker {_STRIKES} times when run alone (a crash, or out of memory)"
+_KILLS = f"killed its worker {_MOST_CRASHES} times when run alone (a crash, or out of memory)"
 
 
 class Finished(NamedTuple):
@@ -25,16 +25,16 @@ class Finished(NamedTuple):
 
 
 @dataclass(eq=False)
-class Load:
+class Workload:
     """What one worker holds, how fast it works, and whether it is known to be sound."""
 
     concurrency: int
-    heard: float
+    answered_at: float
     held: dict[Hashable, Any] = field(default_factory=dict)
     per_second: float = 0
     alone: bool = False
     proven: bool = False  # it has done a job well
-    doubts: list[Finished] = field(default_factory=list)  # failures that wait for a trial
+    unconfirmed: list[Finished] = field(default_factory=list)  # failures that wait for a trial
     tried: set[Hashable] = field(default_factory=set)
     trial_error: str = ""
 
@@ -73,7 +73,7 @@ class Schedule:
     ) -> None:
         self._pending, self._suspects, self._last = map(deque, (pending, suspects, dangerous))
         self._samples = deque(samples)
-        self._strikes = Counter(job.name for job in self._last)
+        self._crashes = Counter(job.name for job in self._last)
         self._shortages: list[Any] = []
         self._good: Any = None
         self.left = len(self._pending) + len(self._suspects) + len(self._last)
@@ -94,19 +94,19 @@ class Schedule:
         self.left -= len(finished)
         return finished
 
-    def give(self, load: Load, now: float) -> list[tuple[Hashable, Any]]:
+    def give(self, load: Workload, now: float) -> list[tuple[Hashable, Any]]:
         """Return the next jobs for a worker, with their names."""
         if TRIAL in load.held:
             return []
         if not load.held:
-            load.heard, load.alone = now, False
-        if load.doubts or (self._strikes and not load.proven):
+            load.answered_at, load.alone = now, False
+        if load.unconfirmed or (self._crashes and not load.proven):
             if sample := self._next_sample(load):
                 load.held[TRIAL] = sample
                 return [(TRIAL, sample)]
             if load.broken:
                 return []
-            self._acquit(load)
+            self._confirm_failures(load)
         if len(self._shortages) >= _SHORTAGES_PUT_OFF or not self._pending:
             self._suspects += self._shortages
             self._shortages.clear()
@@ -120,9 +120,9 @@ class Schedule:
         load.held.update(named)
         return named
 
-    def take(self, load: Load, outcomes: list[Outcome], now: float) -> None:
+    def take(self, load: Workload, outcomes: list[Outcome], now: float) -> None:
         """Note a worker's outcomes. Raises `UsageError` if one job alone is too much for it."""
-        elapsed, load.heard = now - load.heard, now
+        elapsed, load.answered_at = now - load.answered_at, now
         weight = min(1, max(0.25, elapsed / _AHEAD_S))
         count = sum(outcome[1] in ("", "input") for outcome in outcomes)  # a broken one is not fast
         load.per_second += weight * (count / max(elapsed, 1e-3) - load.per_second)
@@ -130,17 +130,17 @@ class Schedule:
             job = load.held.pop(name)
             if name is TRIAL:
                 if not fault:
-                    self._acquit(load)
+                    self._confirm_failures(load)
                 elif fault != "input":
                     load.trial_error = load.trial_error or value
             elif not fault:
                 self._finished.append(Finished(job, value))
                 self._good, load.proven = job, True
-            elif fault in ("input", "doubtful"):
+            elif fault in ("input", "unconfirmed"):
                 failed = Finished(job, reason=value or "failed")
-                (self._finished if fault == "input" else load.doubts).append(failed)
+                (self._finished if fault == "input" else load.unconfirmed).append(failed)
             elif fault == "timeout":
-                self._strike(job, value, self._last)
+                self._count_crash(job, value, self._last)
             elif load.alone:
                 raise UsageError(
                     f"this machine ran out of memory or room on {name}, even with nothing beside "
@@ -150,38 +150,38 @@ class Schedule:
                 self._shortages.append(job)  # later, so that one giant holds up no others
                 self.retried.add(name)
 
-    def lose(self, load: Load, died: bool) -> None:
+    def lose(self, load: Workload, died: bool) -> None:
         """Take back what a worker held. If it `died`, each job is tried again alone."""
         if load.tried and not load.proven:  # the sample itself may be at fault
             self._good = None
             self._samples.rotate(-1)
         jobs = [job for name, job in load.held.items() if name is not TRIAL]
         self.retried.update(load.held)
-        self._pending.extendleft(doubt.job for doubt in load.doubts)
+        self._pending.extendleft(failure.job for failure in load.unconfirmed)
         if not died:
             self._pending.extendleft(reversed(jobs))
         elif load.alone and jobs:
-            self._strike(jobs[0], _KILLS, self._suspects)
+            self._count_crash(jobs[0], _KILLS, self._suspects)
         else:
             self._suspects += jobs
 
-    def _strike(self, job: Any, reason: str, queue: deque[Any]) -> None:
-        self._strikes[job.name] += 1
+    def _count_crash(self, job: Any, reason: str, queue: deque[Any]) -> None:
+        self._crashes[job.name] += 1
         self.retried.add(job.name)
-        if self._strikes[job.name] < _STRIKES:
+        if self._crashes[job.name] < _MOST_CRASHES:
             queue.append(job)
         else:
             self._finished.append(Finished(job, reason=reason, dangerous=True))
 
-    def _next_sample(self, load: Load) -> Any:
-        load.tried.update(doubt.job.name for doubt in load.doubts[:1])
+    def _next_sample(self, load: Workload) -> Any:
+        load.tried.update(failure.job.name for failure in load.unconfirmed[:1])
         for job in (self._good, *self._samples) if self._samples else ():
-            if job and job.name not in load.tried and job.name not in self._strikes:
+            if job and job.name not in load.tried and job.name not in self._crashes:
                 load.tried.add(job.name)
                 load.proven = False
                 return job
         return None
 
-    def _acquit(self, load: Load) -> None:
-        self._finished += load.doubts
-        load.doubts, load.tried, load.trial_error, load.proven = [], set(), "", True
+    def _confirm_failures(self, load: Workload) -> None:
+        self._finished += load.unconfirmed
+        load.unconfirmed, load.tried, load.trial_error, load.proven = [], set(), "", True

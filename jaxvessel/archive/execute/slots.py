@@ -46,12 +46,12 @@ def plan_workers(
 
     Each accelerator chip gets one, and any other node is split by cores. With `cores_each`, several
     share a GPU that has many cores. If `count` limits their number, accelerators are filled first
-    and nodes take turns.
+    and the rest are spread evenly over the nodes.
     """
     used, cores = Counter(slot.node for slot in taken), {n: nodes[n].cores for n in nodes}
     for slot in taken:
         cores[slot.node] = cores.get(slot.node, 0) - slot.cores
-    per_chip, turns = dict.fromkeys(nodes, 1), []
+    per_chip, places = dict.fromkeys(nodes, 1), []
     for name, node in nodes.items():
         fit = max(1, int(node.memory_bytes // _BYTES_EACH))
         if node.accelerator == "GPU" and cores_each:
@@ -62,8 +62,8 @@ def plan_workers(
         else:
             each = cores_each or (1 if count else _MAX_CORES)
             room = min(math.ceil(cores[name] / each), fit - used[name])
-        turns += [(not node.accelerator, used[name] + turn, name) for turn in range(room)]
-    chosen = [name for _, _, name in sorted(turns)][: count and max(0, count - len(taken))]
+        places += [(not node.accelerator, used[name] + n, name) for n in range(room)]
+    chosen = [name for _, _, name in sorted(places)][: count and max(0, count - len(taken))]
     sharing, slots = Counter(chosen), []
     for name in chosen:
         share = math.ceil(cores[name] / sharing[name])

@@ -26,10 +26,10 @@ TRIAL = None  # in place of a job's name: it is done only to see whether the wor
 _ANSWER_WITHIN_S = 0.5
 _GRACE_S = 2  # how long a stop waits for the jobs that are under way
 
-# "input" is the job's own fault. "doubtful" may be the job's or the machine's.
-Fault = Literal["", "input", "doubtful", "shortage", "timeout"]
+# "input" is the job's own fault. "unconfirmed" may be the job's or the machine's.
+Fault = Literal["", "input", "unconfirmed", "shortage", "timeout"]
 Outcome = tuple[Hashable, Fault, Any]  # a job's name, its fault, and its value or else the cause
-InTurn = Callable[[Callable[[Any], Any], Any], Any]  # calls a function once a core is free
+OnFreeCore = Callable[[Callable[[Any], Any], Any], Any]  # calls a function once a core is free
 
 
 class Handler(ABC):
@@ -51,8 +51,8 @@ class Handler(ABC):
         """Do the part of a job that has to happen in order."""
 
     @abstractmethod
-    def run(self, job: Any, in_turn: InTurn, trial: bool) -> Any:
-        """Do a job, computing through `in_turn`. A trial must leave nothing behind."""
+    def run(self, job: Any, on_free_core: OnFreeCore, trial: bool) -> Any:
+        """Do a job, computing through `on_free_core`. A trial must leave nothing behind."""
 
     def close(self) -> None:  # noqa: B027
         """Write nothing from now on, since another worker may be given the same jobs."""
@@ -74,7 +74,7 @@ class Worker:
 
     def start(self, handler: Handler | bytes, slot: Slot) -> tuple[int, BaseException | None]:
         """Return how many jobs it computes at once. A worker in another process is sent bytes."""
-        self._apart = isinstance(handler, bytes)
+        self._in_own_process = isinstance(handler, bytes)
         try:
             if isinstance(handler, bytes):
                 _take_share(slot)
@@ -83,9 +83,9 @@ class Worker:
             self._concurrency, self._handler = max(1, own.start(max(1, slot.cores))), own
         except Exception as error:
             return 0, self._portable(error)
-        self._turns: SimpleQueue[None] = SimpleQueue()
+        self._free_cores: SimpleQueue[None] = SimpleQueue()
         for _ in range(self._concurrency):
-            self._turns.put(None)
+            self._free_cores.put(None)
         return self._concurrency, None
 
     def exchange(
@@ -138,8 +138,8 @@ class Worker:
                     job, limit_s = self._handler.unpack(taken[1])
                     self._clocks[name] = time.monotonic(), limit_s
                     self._handler.open(job)
-                in_turn = partial(self._in_turn, name)
-                outcome: Outcome = name, "", self._handler.run(job, in_turn, name is TRIAL)
+                on_free_core = partial(self._on_free_core, name)
+                outcome: Outcome = name, "", self._handler.run(job, on_free_core, name is TRIAL)
             except BaseException as error:
                 if self._stopped:
                     return
@@ -147,38 +147,38 @@ class Worker:
                     self._error = self._error or error
                     self._ready.set()
                     return
-                outcome = name, *self._blame(name, error)
+                outcome = name, *self._classify(name, error)
             job = None  # or its bytes would be held while this thread waits
             self._clocks.pop(name, None)
             self._outcomes.append(outcome)
             if len(self._outcomes) >= self._wanted:
                 self._ready.set()
 
-    def _in_turn(self, name: Hashable, function: Callable[[Any], Any], argument: Any) -> Any:
+    def _on_free_core(self, name: Hashable, function: Callable[[Any], Any], argument: Any) -> Any:
         _, limit_s = self._clocks.pop(name)  # waiting for other jobs is not this one's time
-        self._turns.get()
+        self._free_cores.get()
         try:
             if self._stopped:
                 raise UsageError("the run was stopped")
             self._clocks[name] = time.monotonic(), limit_s
             return function(argument)
         finally:
-            self._turns.put(None)
+            self._free_cores.put(None)
 
-    def _blame(self, name: Hashable, error: Exception) -> tuple[Fault, str]:
+    def _classify(self, name: Hashable, error: Exception) -> tuple[Fault, str]:
         described = f"{type(error).__name__}: {error}".removesuffix(": ")
         if is_shortage(error):
             return "shortage", described
         if isinstance(error, InputError):  # a disk or a store that has gone fails every read
-            return "doubtful" if isinstance(error.__cause__, OSError) else "input", str(error)
+            return "unconfirmed" if isinstance(error.__cause__, OSError) else "input", str(error)
         if type(error) not in self._logged:
             self._logged.add(type(error))
             trace = "".join(traceback.format_exception(error))
             log.warning("%s", printable(f"Unforeseen error on {name or 'a trial'}:\n{trace}"))
-        return "doubtful", described
+        return "unconfirmed", described
 
     def _portable(self, error: BaseException) -> BaseException:
-        if not self._apart:
+        if not self._in_own_process:
             return error
         kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
         return UsageError(f"on {socket.gethostname()}: {kind}{error}")

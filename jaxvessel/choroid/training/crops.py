@@ -15,12 +15,14 @@ from jax import Array
 
 from jaxvessel.choroid.model import BAND_ROWS, COLUMN_UM, ROW_UM, network_levels
 from jaxvessel.choroid.training.examples import Example, Labels
+from jaxvessel.training.draws import Draws
 from jaxvessel_kernels.choroid.grid import FINE
 
 ROWS, COLUMNS = 192, 96
 _THICKEST_UM = 680.0  # No choroid is stretched past this,
 _UNSTRETCHED_UM = 16.0  # and the stretch begins this far down, so as not to mark the boundary.
 _RETINA_UM = 280.0
+_DRAWS = 96  # A crop uses no more random numbers than this.
 _SD_ROWS = (1.2, 0.7, 1.3)  # Of the targets for the surface, inner and outer boundaries
 
 
@@ -33,32 +35,16 @@ class Crop(NamedTuple):
     known: Array  # bool (COLUMNS, outputs)
 
 
-class _Dice:
-    """Hands out uniform random numbers that were drawn at once, which compiles quickly."""
-
-    def __init__(self, key: Array) -> None:
-        self._numbers = iter(jax.random.uniform(key, (96,)))
-
-    def between(self, low: float | Array, high: float | Array) -> Array:
-        return low + (high - low) * next(self._numbers)
-
-    def factor(self, low: float | Array, high: float | Array) -> Array:
-        return low * (high / low) ** next(self._numbers)
-
-    def chance(self, probability: float) -> Array:
-        return next(self._numbers) < probability
-
-
 def draw_crop(examples: Example, log_shares: Array, key: Array) -> Crop:
     """Draw one crop from stacked examples, which are chosen in proportion to their shares."""
-    which_key, dice_key = jax.random.split(key)
-    index, dice = jax.random.categorical(which_key, log_shares), _Dice(dice_key)
+    which_key, draws_key = jax.random.split(key)
+    index, draws = jax.random.categorical(which_key, log_shares), Draws(draws_key, _DRAWS)
     height, width = examples.shape[index]
     across = jnp.arange(COLUMNS) - (COLUMNS - 1) / 2
     down = jnp.arange(ROWS, dtype=jnp.float32)[:, None]
 
-    step = COLUMN_UM / FINE.column_um * dice.factor(0.62, 1.4)
-    x = width * dice.between(0.06, 0.94) + jnp.where(dice.chance(0.5), step, -step) * across
+    step = COLUMN_UM / FINE.column_um * draws.factor(0.62, 1.4)
+    x = width * draws.between(0.06, 0.94) + jnp.where(draws.chance(0.5), step, -step) * across
     in_width = (x >= 0) & (x <= width - 1)
     x = jnp.clip(x, 0, width - 1.001)
 
@@ -69,21 +55,21 @@ def draw_crop(examples: Example, log_shares: Array, key: Array) -> Crop:
     labels, course = Labels(*map(along, examples.labels)), along(examples.course)
     # Depths are in the source's microns, and are measured from the inner boundary.
     origin = jnp.where(jnp.isfinite(labels.inner), labels.inner, course)
-    row_um = ROW_UM * dice.factor(0.72, 1.3)
+    row_um = ROW_UM * draws.factor(0.72, 1.3)
     thickest = jnp.nan_to_num((labels.outer - labels.inner) * FINE.row_um, nan=80).max()
     most = jnp.clip(_THICKEST_UM / thickest * row_um / ROW_UM, 1, 3.2)
-    stretch = jnp.where(dice.chance(0.45), dice.factor(0.85, most), 1)
+    stretch = jnp.where(draws.chance(0.45), draws.factor(0.85, most), 1)
 
-    bend = jnp.where(dice.chance(0.5), 1, dice.between(-0.3, 1.2))
+    bend = jnp.where(draws.chance(0.5), 1, draws.between(-0.3, 1.2))
     level = (origin - course + bend * (course - course[COLUMNS // 2])) * FINE.row_um / row_um
-    level += dice.between(-0.5, 0.5) * across + dice.between(-0.008, 0.004) * across**2
+    level += draws.between(-0.5, 0.5) * across + draws.between(-0.008, 0.004) * across**2
     # Some crops lie far from the retina, where there are text, padding and mirror images.
-    level += jnp.where(dice.chance(0.08), dice.between(-150, 300), dice.between(40, 108))
+    level += jnp.where(draws.chance(0.08), draws.between(-150, 300), draws.between(40, 108))
 
-    lift = _detachment(dice, across) * jnp.isfinite(labels.inner)
-    under_rpe = dice.chance(0.75)
+    lift = _detachment(draws, across) * jnp.isfinite(labels.inner)
+    under_rpe = draws.chance(0.75)
     cut = jnp.where(under_rpe, 0, -32.0)  # Or else fluid lies over the pigment epithelium.
-    squeeze = 1 + dice.between(0, 1) * jnp.minimum(lift, 120) / _RETINA_UM
+    squeeze = 1 + draws.between(0, 1) * jnp.minimum(lift, 120) / _RETINA_UM
     depth = (down - level[None]) * row_um
     source = jnp.where(depth < cut, cut + (depth - cut + lift[None]) * squeeze[None], depth)
     source += jnp.maximum(depth - _UNSTRETCHED_UM, 0) * (1 / stretch - 1)
@@ -92,22 +78,22 @@ def draw_crop(examples: Example, log_shares: Array, key: Array) -> Crop:
     dark, bright = examples.levels[index]
     image = (grey - dark) / (bright - dark)
 
-    noise = _noise(dice)
-    filling = jnp.where(under_rpe, dice.between(0.05, 0.6), dice.between(0, 0.2))
-    filling *= 1 + dice.between(0, 0.35) * noise[4] + 0.08 * noise[0]
+    noise = _noise(draws)
+    filling = jnp.where(under_rpe, draws.between(0.05, 0.6), draws.between(0, 0.2))
+    filling *= 1 + draws.between(0, 0.35) * noise[4] + 0.08 * noise[0]
     gap = jnp.clip((depth - cut + lift[None]) / 8, 0, 1) * jnp.minimum(lift[None] / 8, 1)
-    gap *= jnp.clip((cut - depth + dice.between(-8, 14)) / 8, 0, 1)
-    image *= 1 - (depth < cut) * jnp.minimum(lift[None] / 60, 1) * dice.between(-0.1, 0.35)
+    gap *= jnp.clip((cut - depth + draws.between(-8, 14)) / 8, 0, 1)
+    image *= 1 - (depth < cut) * jnp.minimum(lift[None] / 60, 1) * draws.between(-0.1, 0.35)
     image += gap * (filling - image)
-    image *= 1 - (depth > 0) * jnp.minimum(lift[None] / 150, 1) * dice.between(0, 0.5)
-    image = _degrade(dice, image, depth, across, noise)
+    image *= 1 - (depth > 0) * jnp.minimum(lift[None] / 150, 1) * draws.between(0, 0.5)
+    image = _degrade(draws, image, depth, across, noise)
 
     # Beyond the source, and under a random line, is either black padding or the picture's edge.
-    floor = jnp.where(dice.chance(0.15), dice.between(110, 200), 1e3)
+    floor = jnp.where(draws.chance(0.15), draws.between(110, 200), 1e3)
     shown = (z >= 0) & (z <= height - 1) & in_width[None]
-    shown &= down < floor + dice.between(-0.5, 0.5) * across[None]
-    inside = shown | dice.chance(0.35)
-    image = jnp.where(shown, image, dice.between(-0.2, 0))
+    shown &= down < floor + draws.between(-0.5, 0.5) * across[None]
+    inside = shown | draws.chance(0.35)
+    image = jnp.where(shown, image, draws.between(-0.2, 0))
 
     surface = ((labels.surface - origin) * FINE.row_um - cut) / squeeze + cut - lift
     outer = (labels.outer - origin) * FINE.row_um
@@ -117,13 +103,13 @@ def draw_crop(examples: Example, log_shares: Array, key: Array) -> Crop:
     targets *= shown[..., None]
 
     # An upside-down retina is a mirror artefact or a wrong export, and has nothing to find.
-    turned = dice.chance(0.05)
+    turned = draws.chance(0.05)
     image, inside = (jnp.where(turned, a[::-1], a) for a in (image, inside))
     known |= turned | ~in_width[:, None]
     return Crop(network_levels(image)[..., None], inside, targets * ~turned, known)
 
 
-def _noise(dice: _Dice) -> Array:
+def _noise(draws: Draws) -> Array:
     """Cut noise (5, ROWS, COLUMNS) from a table, which is far quicker than drawing it.
 
     There are two Gaussian fields, the same two moved down a row, and a mottle.
@@ -131,7 +117,7 @@ def _noise(dice: _Dice) -> Array:
     table = np.random.default_rng(0).standard_normal((2, 2 * ROWS, 2 * COLUMNS), np.float32)
     mottle = cv2.GaussianBlur(table[0], (0, 0), 1.5)
     table = np.stack([*table, *np.roll(table, 1, 1), mottle / mottle.std()])
-    corner = [dice.between(0, side).astype(jnp.int32) for side in (ROWS, COLUMNS)]
+    corner = [draws.between(0, side).astype(jnp.int32) for side in (ROWS, COLUMNS)]
     return jax.lax.map(lambda field: jax.lax.dynamic_slice(field, corner, (ROWS, COLUMNS)), table)
 
 
@@ -148,40 +134,42 @@ def _sample(pixels: Array, index: Array, z: Array, x: Array) -> Array:
     return upper + (lower - upper) * (z - top)
 
 
-def _detachment(dice: _Dice, across: Array) -> Array:
+def _detachment(draws: Draws, across: Array) -> Array:
     """Microns by which drusen or a detachment lift each column. Most crops have none."""
     lift = jnp.zeros(COLUMNS)
     for _ in range(3):
-        radius = dice.factor(2.5, 40)
-        dome = jnp.maximum(1 - ((across - dice.between(-45, 45)) / radius) ** 2, 0)
-        height = dice.between(4, 26) * jnp.sqrt(radius) + 10
-        lift = jnp.maximum(lift, height * dome ** dice.between(0.7, 2))
-    waves = across * dice.between(0.03, 0.11)
-    ripple = 1 + dice.between(0, 0.3) * (4 * abs(waves - jnp.floor(waves) - 0.5) - 1)
-    return lift * ripple * dice.chance(0.3)
+        radius = draws.factor(2.5, 40)
+        dome = jnp.maximum(1 - ((across - draws.between(-45, 45)) / radius) ** 2, 0)
+        height = draws.between(4, 26) * jnp.sqrt(radius) + 10
+        lift = jnp.maximum(lift, height * dome ** draws.between(0.7, 2))
+    waves = across * draws.between(0.03, 0.11)
+    ripple = 1 + draws.between(0, 0.3) * (4 * abs(waves - jnp.floor(waves) - 0.5) - 1)
+    return lift * ripple * draws.chance(0.3)
 
 
-def _degrade(dice: _Dice, image: Array, depth: Array, across: Array, noise: Array) -> Array:
+def _degrade(draws: Draws, image: Array, depth: Array, across: Array, noise: Array) -> Array:
     """Imitate a device that sees less deep, averages fewer frames and has another grey scale."""
-    fading = jnp.where(dice.chance(0.5), dice.between(-0.4, 2.6), 0)
+    fading = jnp.where(draws.chance(0.5), draws.between(-0.4, 2.6), 0)
     gain = jnp.exp(-jnp.clip(depth, 0, 800) * fading / 800)
-    shadow = jnp.exp(-(((across - dice.between(-48, 48)) / dice.factor(1, 12)) ** 2))
-    gain *= 1 - dice.chance(0.3) * dice.between(0.2, 0.8) * shadow[None] * (depth > -220)
+    shadow = jnp.exp(-(((across - draws.between(-48, 48)) / draws.factor(1, 12)) ** 2))
+    gain *= 1 - draws.chance(0.3) * draws.between(0.2, 0.8) * shadow[None] * (depth > -220)
     # Through a hole or atrophy, more light reaches the choroid.
-    hole = jnp.clip((dice.factor(4, 30) - abs(across - dice.between(-48, 48))) / 2, 0, 1)
-    light = jnp.where(depth > 0, dice.between(0.15, 0.7), dice.between(-0.4, 0.1))
-    gain *= 1 + dice.chance(0.12) * hole[None] * light * (depth > -90)
-    gain *= jnp.exp(dice.between(-0.25, 0.15) + dice.between(-0.005, 0.005) * across[None])
-    gamma = dice.factor(0.72, 1.45)
+    hole = jnp.clip((draws.factor(4, 30) - abs(across - draws.between(-48, 48))) / 2, 0, 1)
+    light = jnp.where(depth > 0, draws.between(0.15, 0.7), draws.between(-0.4, 0.1))
+    gain *= 1 + draws.chance(0.12) * hole[None] * light * (depth > -90)
+    gain *= jnp.exp(draws.between(-0.25, 0.15) + draws.between(-0.005, 0.005) * across[None])
+    gamma = draws.factor(0.72, 1.45)
     image = jnp.exp(gamma * jnp.log(jnp.maximum(image * gain, 1e-6))) + jnp.minimum(image, 0)
 
-    grain = noise[:2] + dice.between(0, 1) * noise[2:4]
-    strength = dice.chance(0.65) * dice.between(0, 1)
-    image *= 1 + strength * dice.between(0, 0.16) * grain[0]
+    grain = noise[:2] + draws.between(0, 1) * noise[2:4]
+    strength = draws.chance(0.65) * draws.between(0, 1)
+    image *= 1 + strength * draws.between(0, 0.16) * grain[0]
     # Noise adds to the signal's power, so that it hides what is faint and leaves the rest.
-    haze = strength * dice.between(0, 0.16) * jnp.maximum(1 + dice.between(0.2, 0.6) * grain[1], 0)
+    haze = (
+        strength * draws.between(0, 0.16) * jnp.maximum(1 + draws.between(0.2, 0.6) * grain[1], 0)
+    )
     image = jnp.sqrt(jnp.maximum(image, 0) ** 2 + haze**2) + jnp.minimum(image, 0)
-    return jnp.minimum(image + dice.between(-0.06, 0.04), dice.between(0.9, 1.6))
+    return jnp.minimum(image + draws.between(-0.06, 0.04), draws.between(0.9, 1.6))
 
 
 def _targets(labels: Labels, rows: tuple[Array, ...], level: Array) -> tuple[Array, Array]:

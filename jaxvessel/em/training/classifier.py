@@ -107,10 +107,10 @@ def _fit_perceptron(
     (first, second), (first_bias, second_bias) = perceptron.coefs_, perceptron.intercepts_
     first = first * scale[:, None]
     hidden, output = np.vstack([first, first_bias - mean @ first]), np.append(second, second_bias)
-    return _without_dust(hidden), _without_dust(output)
+    return _without_denormals(hidden), _without_denormals(output)
 
 
-def _without_dust(weights: np.ndarray) -> np.ndarray:
+def _without_denormals(weights: np.ndarray) -> np.ndarray:
     """Return float32 with the weights of dead units zeroed, since denormal numbers are slow."""
     return np.where(np.abs(weights) < 1e-12, 0, weights).astype(np.float32)
 

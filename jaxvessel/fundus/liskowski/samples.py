@@ -78,8 +78,8 @@ def draw(
         side, margin = variant.patch_px, (variant.patch_px - variant.output_px) // 2
         if variant.augment and variant.augment != "mirrors":
             transform = {"paper": _as_in_the_paper, "cameras": _as_by_other_cameras}
-            dice = jax.random.fold_in(own, copy + 1)
-            patch = transform[variant.augment](pool.planes, image, centre, side, dice, copy)
+            copy_key = jax.random.fold_in(own, copy + 1)
+            patch = transform[variant.augment](pool.planes, image, centre, side, copy_key, copy)
         else:
             corner = (image, *(centre - side // 2), 0)
             patch = lax.dynamic_slice(pool.planes, corner, (1, side, side, 4))[0]

@@ -10,12 +10,12 @@ from jaxvessel.fundus.measure.graph import LEVEL, Graph, look_up
 from jaxvessel.fundus.measure.retina import zone_around
 from jaxvessel_kernels.vessel_classes import ARTERY, VEIN, continuations, likelier, paint
 
-_SUREST = 4.0  # log odds; no single pixel may outvote many
+_MOST_ODDS = 4.0  # log odds; no single pixel may outvote many
 _SIDE_BY_SIDE = 1.0  # log odds that each half of a segment needs for a class of its own
 _MARGIN = 3.0  # units round a vessel that take its class, so that its edges stay soft
 _LONGEST_GAP = 60.0  # units over which a vessel may pass through junctions
 _STRAIGHT = 0.8  # least cosine between a gap and the vessel on either side of it
-_ADVICE = 1.0  # the most log odds that a segment takes from the next
+_MOST_FROM_NEXT = 1.0  # the most log odds that a segment takes from the next
 _TYPICAL_LENGTH = 30.0  # units
 
 
@@ -49,8 +49,8 @@ def classify(graph: Graph, soft: np.ndarray, evidence: np.ndarray) -> np.ndarray
     # A doubtful segment follows those that it goes on as. A long one needs more persuading.
     odds = own = (left + right) / 2 * np.sqrt(graph.sums(weights) / _TYPICAL_LENGTH)
     for _ in range(3):
-        advice = np.clip(odds[gaps.segments[:, 1]], -_ADVICE, _ADVICE)
-        odds = own + np.bincount(gaps.segments[:, 0], advice, len(own))
+        from_next = np.clip(odds[gaps.segments[:, 1]], -_MOST_FROM_NEXT, _MOST_FROM_NEXT)
+        odds = own + np.bincount(gaps.segments[:, 0], from_next, len(own))
     labels = np.where(odds > 0, ARTERY, VEIN).astype(np.uint8)
     # An artery and a vein that touch along their length have one centreline between them.
     labels[(left * right < 0) & (np.minimum(abs(left), abs(right)) > _SIDE_BY_SIDE)] = 0
@@ -96,7 +96,7 @@ def confidence(graphs: Mapping[str, Graph], av: np.ndarray, disc: Disc) -> float
 
 def _log_odds(evidence: np.ndarray, points: np.ndarray) -> np.ndarray:
     a, v = np.clip(look_up(evidence, points), 1e-6, 1 - 1e-6).T
-    return np.clip(np.log(a * (1 - v) / (v * (1 - a))), -_SUREST, _SUREST)
+    return np.clip(np.log(a * (1 - v) / (v * (1 - a))), -_MOST_ODDS, _MOST_ODDS)
 
 
 def _gaps(graph: Graph, soft: np.ndarray) -> _Gaps:

@@ -11,11 +11,11 @@ from jaxvessel.fundus.measure.retina import Retina
 from jaxvessel.fundus.measure.trunks import Trunks, follow_trunks
 
 _NAMES = {"artery": "crae", "vein": "crve"}
-# By the columns' suffix: the zone, the vessels, and the share of `_LAST_SIGHT` that must be in
+# By the columns' suffix: the zone, the vessels, and the share of `_NEEDED_RING` that must be in
 # view. The three widest are mostly temporal, but six take in the nasal ones.
 _FORMS = {"": ("zone_b", 6, 0.85), "big3": ("zone_b", 3, 0.55), "zone_c": ("zone_c", 6, 0.85)}
-_LAST_SIGHT = (1.45, 1.55)  # disc radii: a trunk that leaves the field sooner cannot be measured
-# The most blur, in 1/1024 of the field, and the most `Clarity.doubt`, that leave widths unbiased.
+_NEEDED_RING = (1.45, 1.55)  # disc radii: a trunk that leaves the field sooner cannot be measured
+# The most blur, in 1/1024 of the field, and `Clarity.width_error` that leave widths unbiased.
 # In the ratio of the three widest vessels most of the error cancels, so it bears more.
 _LIMITS, _LIMITS_FOR_BIG3 = (2.75, 0.14), (3.4, 0.2)
 
@@ -36,10 +36,10 @@ def why_no_widths(retina: Retina, limits: tuple[float, float] = _LIMITS) -> str 
     if retina.clarity is None:
         return "too_faint"
     blur = retina.clarity.blur_px * UNITS_PER_FIELD / retina.field_px
-    most_blur, most_doubt = limits
+    most_blur, most_error = limits
     if blur > most_blur:
         return "too_blurred"
-    return "too_faint" if retina.clarity.doubt > most_doubt else None
+    return "too_faint" if retina.clarity.width_error > most_error else None
 
 
 def equivalents(retina: Retina) -> tuple[Row, list[str], list[Trunk]]:
@@ -59,7 +59,7 @@ def equivalents(retina: Retina) -> tuple[Row, list[str], list[Trunk]]:
         for zone in ZONES
         for kind in _NAMES
     }
-    in_view = retina.in_view(*_LAST_SIGHT)
+    in_view = retina.in_view(*_NEEDED_RING)
     poor = why_no_widths(retina)
     values: Row = {}
     missing: list[str] = []

@@ -13,7 +13,7 @@ _END = max(outer for _, outer in ZONES.values())
 _FEWEST_WIDTHS = 4  # cross-sections that a stretch needs
 _MOST_STRETCHES = 250  # an eye has under a hundred; a mask of noise could have thousands
 _HEADING = 12  # units over which the direction of a stretch's end is taken
-_DEAREST_LINK = 100  # a gap's length in units, with penalties for turning and for widening
+_MOST_LINK_COST = 100  # a gap's length in units, with penalties for turning and for widening
 _TWIG = 0.65  # a branch under this share of its sister's width does not end the trunk
 _TAPER = 0.7  # nor may the trunk go on as anything under this share of its own
 _RIM = 16  # units within which a vessel that ends has left the field of view
@@ -57,7 +57,7 @@ def follow_trunks(graph: Graph, widths: Widths, radii: np.ndarray, fov: np.ndarr
     cost = 4 * abs(gap) - 3 * ahead + 10 * (1 - (entering * leaving.conj()).real)
     cost += 20 * np.maximum(width / width[:, None] - 1.15, 0)
     cost[(radii[inner] <= radii[inner, None]) | (radii[outer] <= radii[outer, None])] = np.inf
-    parents = np.where(cost.min(axis=0) < _DEAREST_LINK, cost.argmin(axis=0), -1)
+    parents = np.where(cost.min(axis=0) < _MOST_LINK_COST, cost.argmin(axis=0), -1)
 
     branches: dict[int, list[int]] = {}
     for child in np.argsort(-width).tolist():

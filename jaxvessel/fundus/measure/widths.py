@@ -31,8 +31,8 @@ _REFLEX_WIDTH = 7.0  # thinner vessels show little of a reflex
 # What the pieces share: the blur's variance; the variance that a round vessel adds to its edges,
 # over its squared width; and the reflex of arteries and of veins. Blur hides how strong a reflex
 # is, so a stronger one than these would make sharp photographs read narrower than blurred ones.
-_USUAL = np.array([3.0, 0.005, 1.1, 0.6])
-_DOUBT = np.array([10.0, 0.02, 0.3, 0.25])
+_PRIOR_MEAN = np.array([3.0, 0.005, 1.1, 0.6])
+_PRIOR_SD = np.array([10.0, 0.02, 0.3, 0.25])
 _LEAST, _MOST = np.array([0.05, 0, 0, 0]), np.array([100.0, 0.04, 1.25, 0.6])
 _EDGE_SPREAD, _REFLEX_SPREAD = 0.1, 0.16  # between pieces; the first is a share
 _SHAPE = slice(EDGE, REFLEX + 1)
@@ -55,7 +55,7 @@ class Clarity(NamedTuple):
     """How well a photograph shows its vessels."""
 
     blur_px: float  # the standard deviation of a Gaussian
-    doubt: float  # the usual standard error of a piece's width, as a share, in the darkest vessels
+    width_error: float  # a piece's usual standard error, as a share, in the darkest vessels
 
 
 class _Pieces(NamedTuple):
@@ -105,8 +105,10 @@ def photograph_widths(
         top = np.flatnonzero(chosen)[np.argsort(fits[chosen, AREA])[-_DARKEST_PIECES:]]
         squares = fits[top, SQUARED_WIDTH]
         darkest = max(float(np.median(fits[top, AREA] / np.sqrt(squares))), 1e-6)
-        doubt = np.median(np.sqrt(variances[top]) / (2 * squares))
-        clarity = Clarity(math.sqrt(shared[0]), float(doubt)) if darkest > _INVISIBLE else None
+        width_error = np.median(np.sqrt(variances[top]) / (2 * squares))
+        clarity = (
+            Clarity(math.sqrt(shared[0]), float(width_error)) if darkest > _INVISIBLE else None
+        )
     # The floor stands for a vessel's real changes of width. The root keeps one piece from ruling.
     weights = (variances + (0.1 * pieces.mask_widths**2) ** 2) ** -0.35
     values = np.stack([np.sqrt(fits[:, SQUARED_WIDTH]), weights, fits[:, AREA] / (darkest * unit)])
@@ -145,13 +147,13 @@ def _count_within(counts: np.ndarray) -> np.ndarray:
 def _representative(pieces: _Pieces, disc: Disc | None) -> np.ndarray:
     """bool: the pieces that set the blur. If possible, they have a class and lie near the disc."""
     chosen = np.ones(len(pieces.spans), bool)
-    wishes = [pieces.artery_shares != _ARTERY_SHARE["vessel"]]
+    preferences = [pieces.artery_shares != _ARTERY_SHARE["vessel"]]
     if disc:
         radii = disc.distances(*pieces.centres.T) / disc.radius
-        wishes.append((radii > _NEAR_DISC[0]) & (radii < _NEAR_DISC[1]))
-    for wish in wishes:
-        if np.count_nonzero(chosen & wish) >= _FEWEST_PIECES:
-            chosen &= wish
+        preferences.append((radii > _NEAR_DISC[0]) & (radii < _NEAR_DISC[1]))
+    for preferred in preferences:
+        if np.count_nonzero(chosen & preferred) >= _FEWEST_PIECES:
+            chosen &= preferred
     candidates = np.flatnonzero(chosen)
     fullest_first = np.argsort(-pieces.weights[candidates].sum(axis=1), kind="stable")
     chosen[candidates[fullest_first[_MOST_PIECES:]]] = False
@@ -174,7 +176,7 @@ def _fit(
     What they share is estimated too, unless it is `known`.
     """
     to_px = np.array([unit**2, 1, 1, 1])
-    shared = _USUAL * to_px if known is None else known
+    shared = _PRIOR_MEAN * to_px if known is None else known
     priors = _first_guess(pieces)
     fits = priors.copy()
     precisions = np.ones_like(fits)
@@ -231,9 +233,9 @@ def _pool(
     information = scaled - precisions[:, :, None] * (posterior @ scaled)
     trust = 1 / (1 + (pulls * departures).sum(axis=1) / 4)
     trusted = (design * trust[:, None, None]).reshape(-1, len(shared)).T
-    prior = (_DOUBT * to_px) ** -2
+    prior = (_PRIOR_SD * to_px) ** -2
     curvature = trusted @ information.reshape(-1, len(shared)) + np.diag(prior)
-    gradient = trusted @ pulls.ravel() + prior * (_USUAL * to_px - shared)
+    gradient = trusted @ pulls.ravel() + prior * (_PRIOR_MEAN * to_px - shared)
     least = np.maximum(_LEAST, [shared[0] / 2, 0, 0, 0])
     free = shared + np.linalg.solve(curvature, gradient)
     bounded = free.clip(least, _MOST)

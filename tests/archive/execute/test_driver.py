@@ -37,7 +37,7 @@ class Nodes(Backend):
     ("nodes", "cause"), [(["here", "gone"], "no such model"), (["gone"], "the node vanished")]
 )
 def test_a_workers_own_error_is_not_hidden_by_deaths_on_a_lost_node(nodes, cause, monkeypatch):
-    monkeypatch.setattr(driver, "_LOOK_AROUND_S", 0)
+    monkeypatch.setattr(driver, "_CHECK_EVERY_S", 0)
     backend = Nodes([Slot(node, 1) for node in nodes])
     schedule = Schedule(SimpleNamespace(name=name) for name in "ab")
     loop = driver.Driver(backend, None, schedule, lambda job, retried: job)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from jaxvessel.archive import worker_map
-from jaxvessel.archive.execute.schedule import Load, Schedule
+from jaxvessel.archive.execute.schedule import Schedule, Workload
 from jaxvessel.archive.execute.slots import Node, Slot, plan_workers
 from jaxvessel.archive.execute.worker import TRIAL
 from jaxvessel.archive.inputs.entry import Entry
@@ -18,8 +18,8 @@ def test_each_job_is_finished_once_whatever_happens_to_the_workers(seed):
     rng, jobs = random.Random(seed), entries(300)
     schedule, now, finished = Schedule(jobs, samples=jobs[::40]), 0.0, []
     odd = [job.name for job in rng.sample(jobs, 12)]
-    faults = dict(zip(odd, ["crash", "timeout", "doubtful", "input"] * 3, strict=True))
-    loads = [Load(rng.randint(1, 8), now) for _ in range(3)]
+    faults = dict(zip(odd, ["crash", "timeout", "unconfirmed", "input"] * 3, strict=True))
+    loads = [Workload(rng.randint(1, 8), now) for _ in range(3)]
     while schedule.left:
         now += rng.expovariate(10)
         assert now < 10_000
@@ -35,7 +35,7 @@ def test_each_job_is_finished_once_whatever_happens_to_the_workers(seed):
             schedule.give(load, now) if "timeout" not in kinds else None
         if died or "timeout" in kinds or load.broken:
             schedule.lose(load, died)
-            loads[loads.index(load)] = Load(rng.randint(1, 8), now)
+            loads[loads.index(load)] = Workload(rng.randint(1, 8), now)
         finished += schedule.collect()
     assert sorted(int(done.job.name) for done in finished) == list(range(300))
     assert {done.job.name for done in finished if done.reason} == set(faults)
@@ -43,11 +43,11 @@ def test_each_job_is_finished_once_whatever_happens_to_the_workers(seed):
 
 def test_a_broken_worker_blames_no_job_while_a_sound_one_does_them_all():
     jobs = entries(50)
-    schedule, broken, sound = Schedule(jobs, samples=jobs[::10]), Load(2, 0), Load(2, 0)
+    schedule, broken, sound = Schedule(jobs, samples=jobs[::10]), Workload(2, 0), Workload(2, 0)
     trials = 0
     while given := schedule.give(broken, 0):
         trials += given[0][0] is TRIAL
-        schedule.take(broken, [(name, "doubtful", "no kernel") for name, _ in given], 1)
+        schedule.take(broken, [(name, "unconfirmed", "no kernel") for name, _ in given], 1)
     assert (broken.broken, broken.trial_error, trials, schedule.collect()) == (
         True,
         "no kernel",
@@ -61,7 +61,7 @@ def test_a_broken_worker_blames_no_job_while_a_sound_one_does_them_all():
 
 
 def test_a_fast_worker_is_given_more_at_a_time():
-    schedule, fast, slow = Schedule(entries(1000)), Load(2, 0), Load(2, 0)
+    schedule, fast, slow = Schedule(entries(1000)), Workload(2, 0), Workload(2, 0)
     assert len(schedule.give(slow, 0)) == 2
     exchanges = 0
     while given := schedule.give(fast, exchanges / 100):
