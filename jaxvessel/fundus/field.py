@@ -12,6 +12,9 @@ from jaxvessel_kernels import surround
 
 _THUMBNAIL_PX = 144
 _SMALLEST_SHARE = 0.02  # of the picture
+# A picture is black or white if this share of it is. A page of print has more ink than that allows.
+_BLACK_LEVEL, _BLACK_SHARE = 20, 1 - _SMALLEST_SHARE
+_WHITE_LEVEL, _WHITE_SHARE = 220, 0.998
 _SLACK = 2  # how far off an outline may be, in the thumbnail's pixels
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom
@@ -62,9 +65,35 @@ def find_outline(pixels: np.ndarray) -> Outline:
     if hull is None:
         if brightest.min() == brightest.max():
             raise InputError("no retina found: the picture is blank")
-        right, bottom = width - 1, height - 1
-        hull = np.array([[0, 0], [right, 0], [right, bottom], [0, bottom]], np.int32)
+        hull = _rectangle(width, height)
     return Outline(hull, (width, height), (pixels.shape[1], pixels.shape[0]), dark_level, on_white)
+
+
+def whole_outline(pixels: np.ndarray) -> Outline:
+    """Return the outline of all of uint8 (height, width, channels), as if it had no surround."""
+    size = _thumbnail(pixels).shape[1::-1]
+    return Outline(_rectangle(*size), size, (pixels.shape[1], pixels.shape[0]), -1.0, False)
+
+
+def blank_shade(pixels: np.ndarray, inside: np.ndarray | None = None) -> str | None:
+    """Return "black" or "white" if uint8 (h, w, channels) is that all over, and else None.
+
+    A blink or a failed flash leaves such a picture. With a bool (h, w) field, only that counts.
+    """
+    step = max(1, min(pixels.shape[:2]) // 256)
+    sample = pixels[::step, ::step]
+    if inside is not None:  # without its rim, which fades into the surround
+        sample = sample[cv2.erode(inside[::step, ::step].astype(np.uint8), _square(9)) > 0]
+    if sample.size and np.mean(sample.max(-1) <= _BLACK_LEVEL) >= _BLACK_SHARE:
+        return "black"
+    if sample.size and np.mean(sample.min(-1) >= _WHITE_LEVEL) >= _WHITE_SHARE:
+        return "white"
+    return None
+
+
+def blank_error(name: str, shade: str) -> InputError:
+    """Return the error for a picture that has a `blank_shade`."""
+    return InputError(f"{name}: no retina found: the picture is {shade}")
 
 
 def trace_field(pixels: np.ndarray, outline: Outline, box: Box) -> np.ndarray:
@@ -99,6 +128,10 @@ def is_disc(inside: np.ndarray) -> bool:
     rows, columns = np.ogrid[top : top + height, left : left + width]
     circle = np.count_nonzero(np.hypot(rows - y, columns - x) <= radius)
     return bool(0.93 * circle < len(points) and circle < 0.95 * width * height)
+
+
+def _rectangle(width: int, height: int) -> np.ndarray:
+    return np.array([[0, 0], [width - 1, 0], [width - 1, height - 1], [0, height - 1]], np.int32)
 
 
 def _span(first: int, length: int, small: int, side: int) -> tuple[int, int]:

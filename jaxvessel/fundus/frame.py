@@ -10,7 +10,14 @@ import numpy as np
 
 from jaxvessel import io
 from jaxvessel.errors import InputError
-from jaxvessel.fundus.field import field_diameter_px, find_outline, trace_field
+from jaxvessel.fundus.field import (
+    blank_error,
+    blank_shade,
+    field_diameter_px,
+    find_outline,
+    trace_field,
+    whole_outline,
+)
 from jaxvessel_kernels.enlarge import enlarge, enlarge_to_runs, label_runs
 from jaxvessel_kernels.runs import draw
 
@@ -109,8 +116,26 @@ class Frame:
         return self.restore_mask(self.inside, level) if self.supplied is None else self.supplied
 
 
-def read_frame(picture: Picture, fov: Picture | None = None, *, name: str | None = None) -> Frame:
-    """Read a photograph and find its field of view, unless a mask of it is given."""
+def read_frame(
+    picture: Picture,
+    fov: Picture | None = None,
+    *,
+    name: str | None = None,
+    allow_blank: bool = False,
+) -> Frame:
+    """Read a photograph and cut it to its field of view, or raise an `InputError` that names it.
+
+    Args:
+        picture: A path, a file's bytes, or an RGB or grey array.
+        fov: A mask of the field of view, at the photograph's size. By default the field is found.
+        name: For errors. By default the path.
+        allow_blank: Take all of a picture that is black or white all over, instead of refusing it.
+
+    Example:
+        >>> frame = read_frame("photos/left.jpg")
+        >>> frame.shape, round(float(frame.inside.mean()), 1)  # a circle in a square
+        ((600, 600), 0.8)
+    """
     if name is None:
         name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else "image"
     supplied = None if fov is None else _read_field(fov, name)
@@ -121,9 +146,10 @@ def read_frame(picture: Picture, fov: Picture | None = None, *, name: str | None
     if supplied is not None and supplied.shape != image.shape:
         sizes = "{1}x{0}, but the photograph is {3}x{2}".format(*supplied.shape, *image.shape)
         raise InputError(f"{name}: the field-of-view mask is {sizes}")
-    frame = _frame(image, supplied, name)
+    frame = _frame(image, supplied, name, allow_blank)
     if image.pixels.shape[:2] != image.shape and max(frame.inside.shape) < 0.9 * LARGEST_PX:
-        frame = _frame(_read(picture, name, None), supplied, name)  # a small field, a large canvas
+        # A small field on a large canvas needs all its pixels.
+        frame = _frame(_read(picture, name, None), supplied, name, allow_blank)
     return frame
 
 
@@ -170,13 +196,17 @@ def _read_field(fov: Picture, name: str) -> np.ndarray:
     return mask
 
 
-def _frame(image: io.Image, supplied: np.ndarray | None, name: str) -> Frame:
+def _frame(image: io.Image, supplied: np.ndarray | None, name: str, allow_blank: bool) -> Frame:
     factor = round(image.shape[0] / image.pixels.shape[0])  # by which it has been halved
     if supplied is None:
         try:
             outline = find_outline(image.pixels)
         except InputError as error:
-            raise InputError(f"{name}: {error}") from None
+            if not (shade := blank_shade(image.pixels)):
+                raise InputError(f"{name}: {error}") from None
+            if not allow_blank:
+                raise blank_error(name, shade) from None
+            outline = whole_outline(image.pixels)
         left, top, right, bottom = outline.box()
     else:
         x, y, w, h = cv2.boundingRect(supplied.view(np.uint8))

@@ -23,6 +23,11 @@ _FAILURES = (
         landmarks.NOT_A_RETINA, _UNGRADABLE[landmarks.NOT_A_RETINA], {"reason": "no retina found"}
     ),
 )
+BLANK_REASONS = {"black": "dark", "white": "overexposed"}  # by `field.blank_shade`
+_BLANK_FAILURES = tuple(
+    Reason(code, _UNGRADABLE[code], {"reason": f"no retina found: the picture is {shade}"})
+    for shade, code in BLANK_REASONS.items()
+)
 _NOT_AVERAGED = (
     *("width_px", "height_px", "um_per_px"),
     *("disc_x_px", "disc_y_px", "fovea_x_px", "fovea_y_px"),
@@ -71,7 +76,7 @@ def segment_protocol(
     methods = f"It segmented {'; '.join(found)}."
     common: dict[str, Any] = {
         "noun": "photograph",
-        "failures": _FAILURES,
+        "failures": _FAILURES if settings.get("measure") else (*_BLANK_FAILURES, *_FAILURES),
         "not_averaged": _NOT_AVERAGED,
         "scale_column": "fov_diameter_px",
     }

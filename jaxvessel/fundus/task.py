@@ -34,6 +34,7 @@ class SegmentTask(Task):
     precision: str | None = None
     batch_size: int | None = None
     model_names: Mapping[str, str] = field(default_factory=dict)  # of those that we ship, by key
+    grades: bool = False  # whether a stage gives ruined photographs a row
 
     name = "segment"
 
@@ -89,7 +90,7 @@ class SegmentTask(Task):
 
         content, fov = read_picture(item, item.name), item.companions.get("fov")
         mask = read_picture(fov, f"{item.name}: its field-of-view mask") if fov else None
-        frame = read_frame(content, mask, name=item.name)
+        frame = read_frame(content, mask, name=item.name, allow_blank=self.grades)
 
         def look(found: dict[str, Any]) -> tuple[Row, dict[str, bytes]]:
             eye = Eye(frame, self._segmenters, content, item.fields, item.decimal_comma, found)
@@ -185,5 +186,5 @@ def segment_archive(
     sources["landmark_model"] = "disc"
     names = {key: str(source) for key, source in sources.items() if source in shipped_models()}
     fields = None if fov is None else os.fspath(fov)
-    task = SegmentTask(stages, fields, precision, batch_size, names)
+    task = SegmentTask(stages, fields, precision, batch_size, names, grades=measure)
     return run_archive(task, inputs, out, **archive_options)

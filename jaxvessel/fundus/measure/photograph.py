@@ -122,7 +122,7 @@ class Measurer:
         self, image: Picture, fov: Picture | None = None, *, name: str | None = None
     ) -> Measurement:
         """Segment and measure one photograph, or raise an `InputError` that names it."""
-        frame = read_frame(image, fov, name=name)
+        frame = read_frame(image, fov, name=name, allow_blank=True)
         return self.measure(self.segmenter.segment_frame(frame, refuse=False))
 
     def measure(self, vessels: Segmentation) -> Measurement:

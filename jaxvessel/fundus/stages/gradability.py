@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from jaxvessel.fundus.field import is_disc
+from jaxvessel.fundus.field import blank_shade, is_disc
 from jaxvessel.fundus.landmarks.columns import NOT_A_RETINA
 from jaxvessel.fundus.landmarks.locate import LEAST_RETINA, has_surround
 from jaxvessel.fundus.measure.columns import COLUMNS
 from jaxvessel.fundus.measure.quality import GRADABLE_FROM, worst_fault
+from jaxvessel.fundus.protocol import BLANK_REASONS
 from jaxvessel.fundus.stages import Eye, Stage
 
 _CLEAR_VESSELS = 0.8  # a quality that only a tree of vessels reaches
@@ -15,8 +16,9 @@ _CLEAR_VESSELS = 0.8  # a quality that only a tree of vessels reaches
 def gradability_stage() -> Stage:
     """Return the stage that fills `gradable` and `ungradable_reason`.
 
-    It empties the measurements of a picture that is no retina. Of the pictures without vessels,
-    which are refused when nothing is measured, it lets only ruined photographs have a row.
+    It empties the measurements of a picture that shows no retina. Of the pictures without vessels,
+    which are refused when nothing is measured, it lets only ruined photographs have a row. One that
+    is black or white all over counts among those.
     """
     return Stage(_grade)
 
@@ -34,12 +36,14 @@ def _grade(eye: Eye) -> None:
     row, vessels = eye.row, eye.found["vessels"]
     # Somebody who has corrected its pictures knows better what a photograph shows.
     is_retina = bool(eye.found.get("edited")) or _shows_retina(eye)
-    if not (vessels.has_vessels or (is_retina and has_surround(eye.frame.inside))):
+    usable = is_retina and (vessels.has_vessels or has_surround(eye.frame.inside))
+    shade = None if usable else blank_shade(eye.frame.pixels, eye.frame.inside)
+    if not (usable or shade):
         vessels.require_retina()
     has_landmark = not all(isinstance(eye.found[name], str) for name in ("disc", "fovea"))
     reason = None
-    if not is_retina:
-        reason = NOT_A_RETINA
+    if not usable:
+        reason = BLANK_REASONS[shade] if shade else NOT_A_RETINA
         kept = ["fov_source", "quality_flags"]
         if row["laterality_source"] != "photograph":
             kept += ["laterality", "laterality_source"]

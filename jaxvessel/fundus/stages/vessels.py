@@ -39,8 +39,14 @@ def vessel_stage(model: Model, threshold: float | None = None, *, refuse: bool =
 
 
 def _find_vessels(threshold: float, refuse: bool, eye: Eye) -> None:
+    from jaxvessel.fundus.field import blank_error, blank_shade  # late, as it loads Numba
+
     frame = eye.frame
-    vessels = eye.segmenters["model"].segment_frame(frame, refuse=refuse)
+    vessels = eye.segmenters["model"].segment_frame(frame, refuse=False)
+    if refuse and not vessels.has_vessels:
+        if shade := blank_shade(frame.pixels, frame.inside):
+            raise blank_error(frame.name, shade)
+        vessels.require_retina()
     if threshold != vessels.threshold:
         vessels = replace(vessels, threshold=threshold)
     eye.found["vessels"] = vessels

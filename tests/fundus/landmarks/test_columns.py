@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import skimage.data
 
-from jaxvessel import InputError, Measurer, io, load_model, segment_archive
+from jaxvessel import InputError, Measurer, io, load_model, segment_archive, write_summary
 from jaxvessel.fundus.frame import read_frame
 from jaxvessel.fundus.landmarks.columns import COLUMNS, REASONS
 from jaxvessel.fundus.landmarks.network import DISC
@@ -102,6 +102,30 @@ def test_stray_files_and_ruined_photographs_are_told_apart(photo, tmp_path):
     assert (slip["laterality_source"], slip["quality_flags"]) == ("photograph", "laterality")
     assert "'1' is not L or R" in slip["unmeasured"]
     assert io.read_mask(tmp_path / "out/cup/clear.png.png").any()
+
+
+@pytest.mark.parametrize("measure", [False, True])
+def test_a_blink_or_a_failed_flash_is_ruined_and_a_page_of_print_is_a_stray(tmp_path, measure):
+    noise = np.random.default_rng(0).integers(0, 6, (530, 530, 3), np.uint8)
+
+    def written_on(picture, colour, rows):
+        for row in rows:
+            cv2.putText(picture, "OD 2024-02-01 Clinic 7", (30, row), 0, 0.6, (colour,) * 3)
+        return picture
+
+    pictures = {
+        "dark": [0 * noise, noise + 4, written_on(0 * noise, 255, [30])],
+        "overexposed": [0 * noise + 255, 235 - noise],
+        "not_a_retina": [written_on(0 * noise + 255, 0, range(60, 500, 60)), 0 * noise + 128],
+    }
+    for code, group in pictures.items():
+        (folder := tmp_path / "in" / code).mkdir(parents=True)
+        for number, pixels in enumerate(group):
+            (folder / f"{number}.png").write_bytes(io.encode_png(pixels))
+    run = segment_archive(tmp_path / "in", tmp_path / "out", measure=measure, overlays=True)
+    assert run.done == 5 * measure
+    table = write_summary(tmp_path / "out", "folder").table
+    assert table["excluded"].to_pylist() == table["folder"].to_pylist() == sorted(pictures)
 
 
 def test_lines_that_pass_for_vessels_do_not_make_a_retina(measurer):
