@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cv2
@@ -92,18 +92,20 @@ class SegmentTask(Task):
         mask = read_picture(fov, f"{item.name}: its field-of-view mask") if fov else None
         frame = read_frame(content, mask, name=item.name, allow_blank=self.grades)
 
-        def look(found: dict[str, Any]) -> tuple[Row, dict[str, bytes]]:
-            eye = Eye(frame, self._segmenters, content, item.fields, item.decimal_comma, found)
+        fresh = Eye(frame, self._segmenters, content, item.fields, item.decimal_comma)
+
+        def analyse(found: dict[str, Any]) -> tuple[Row, dict[str, bytes]]:
+            eye = replace(fresh, found=found, row={})
             run_stages(self.stages, eye)
             encoders = (each for stage in self.stages for each in stage.files.items())
             return rounded(eye.row), {folder: encode(eye) for folder, encode in encoders}
 
-        row, files = look({})
+        row, files = analyse({})
         if item.edits:
             from jaxvessel.fundus.corrections import corrections
 
             if found := corrections(frame, item.edits, files):
-                row, files = look(found)
+                row, files = analyse(found)
         return Output(row, {f"{folder}/{item.name}.png": png for folder, png in files.items()})
 
 

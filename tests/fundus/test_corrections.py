@@ -107,6 +107,17 @@ def test_edits_are_measured_marked_and_kept(root, own):
     assert measure(root).done == 1 and result(root).row == before
 
 
+def test_a_corrected_eye_runs_each_network_no_more_often_than_another(root, own, monkeypatch):
+    calls, predict = [], jaxvessel.Engine.predict
+    monkeypatch.setattr(jaxvessel.Engine, "predict", lambda *a: calls.append(a[0]) or predict(*a))
+    (root / "out/av/a.png.png").unlink()
+    measure(root)
+    usual = list(calls)
+    (root / "out/av/a.png.png").write_bytes(saved(pixels_of(own["av"])[..., ::-1]))
+    measure(root)
+    assert result(root).row["corrected"] and usual and calls == 2 * usual
+
+
 def erased_softly(rgb):
     """The background is white, and all but transparent."""
     lit = rgb.any(axis=2, keepdims=True)

@@ -129,5 +129,5 @@ class Measurer:
         """Measure a photograph that has been segmented."""
         eye = Eye(vessels.frame, self._segmenters, found={"vessels": vessels})
         run_stages(self._stages, eye)
-        eye.segmenters = {}  # so that a result can be pickled
+        eye.segmenters, eye.predictions = {}, {}  # so that a result is small, and can be pickled
         return Measurement(eye.row, vessels, eye)

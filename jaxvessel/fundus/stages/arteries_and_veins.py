@@ -28,7 +28,6 @@ class ArteriesAndVeins(NamedTuple):
     """Maps on the frame."""
 
     blend: np.ndarray  # float32 (h, w): the two models' mean, at `_LEVEL` on a vessel's edge
-    soft: np.ndarray  # the same as uint8, above 127 on arteries and veins
     classes: np.ndarray  # uint8 (h, w) of `ARTERY`, `VEIN` or both, on and beside the vessels
     evidence: np.ndarray  # float32 (h, w, 2): the probabilities that the classes came from
 
@@ -52,16 +51,17 @@ def av_runs(eye: Eye) -> np.ndarray:
 
 def _separate(eye: Eye) -> None:
     frame, disc, segmenter = eye.frame, eye.found["disc"], eye.segmenters["av_model"]
-    edges = evidence = segmenter.probabilities(frame)
+    edges = evidence = eye.predict("av", lambda: segmenter.probabilities(frame))
     share = 2 * disc.radius / frame.field_px if isinstance(disc, Disc) else 0
     if weight := float(np.interp(share, _LARGE_DISC, (0, 0.5))):
-        evidence = edges + weight * (segmenter.probabilities(frame, _SECOND_ZOOM) - edges)
+        reduced = eye.predict("reduced av", lambda: segmenter.probabilities(frame, _SECOND_ZOOM))
+        evidence = edges + weight * (reduced - edges)
     vessels = eye.found["vessels"]
     shift = _VESSEL_SHARE * (_LEVEL - vessels.threshold)
     blend = maps.blend(vessels.working, edges, _VESSEL_SHARE, shift)
     soft = soften(blend, _LEVEL)
     classes = classify(build_graph(soft, unit_px(frame.field_px)), soft, evidence)
-    eye.found["av"] = ArteriesAndVeins(blend, soft, classes, evidence)
+    eye.found["av"] = ArteriesAndVeins(blend, classes, evidence)
 
 
 def _av_png(eye: Eye) -> bytes:

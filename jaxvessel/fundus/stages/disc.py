@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxvessel import io
-from jaxvessel.fundus.landmarks.locate import disc_alone, locate
+from jaxvessel.fundus.landmarks.locate import Landmarks, disc_alone, locate
 from jaxvessel.fundus.landmarks.network import finds_landmarks
 from jaxvessel.fundus.measure.disc import Disc
 from jaxvessel.fundus.stages import Eye, Stage, once_per_eye
@@ -44,11 +44,19 @@ def _runs(eye: Eye, region: Disc | str) -> np.ndarray:
 
 
 def _find_landmarks(eye: Eye) -> None:
-    disc, own = eye.found.get("disc"), eye.segmenters["disc_model"]
+    edited, own = eye.found.get("disc"), eye.segmenters["disc_model"]
     segmenter = eye.segmenters.get("landmark_model", own)
-    if disc is None and segmenter is not own:
-        disc = disc_alone(eye.frame, own)
-    eye.found["landmarks"] = found = locate(eye.frame, segmenter, disc)
+
+    def from_own_disc() -> Landmarks:
+        return locate(
+            eye.frame, segmenter, None if segmenter is own else disc_alone(eye.frame, own)
+        )
+
+    if edited is None:
+        found = eye.predict("landmarks", from_own_disc)
+    else:  # the cup and the fovea are looked for again, from where the disc now is
+        found = locate(eye.frame, segmenter, edited)
+    eye.found["landmarks"] = found
     for name in "disc", "cup", "fovea":
         eye.found.setdefault(name, getattr(found, name))
 

@@ -1,6 +1,6 @@
 """What a stage declares, and what the stages of one photograph share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,7 @@ class Eye:
         decimal_comma: Whether that list writes decimals with a comma.
         found: What stages leave for later ones, such as "vessels" and "disc".
         row: The values of the columns so far.
+        predictions: What `predict` has kept. A corrected copy of the eye shares it.
     """
 
     frame: "Frame"
@@ -35,6 +36,13 @@ class Eye:
     decimal_comma: bool = False
     found: dict[str, Any] = field(default_factory=dict)
     row: dict[str, Any] = field(default_factory=dict)
+    predictions: dict[Hashable, Any] = field(default_factory=dict)
+
+    def predict(self, key: Hashable, run_network: Callable[[], Any]) -> Any:
+        """Return a network's result on this photograph, which is computed once for each key."""
+        if key not in self.predictions:
+            self.predictions[key] = run_network()
+        return self.predictions[key]
 
 
 @dataclass(frozen=True)

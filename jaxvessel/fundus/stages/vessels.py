@@ -41,8 +41,8 @@ def vessel_stage(model: Model, threshold: float | None = None, *, refuse: bool =
 def _find_vessels(threshold: float, refuse: bool, eye: Eye) -> None:
     from jaxvessel.fundus.field import blank_error, blank_shade  # late, as it loads Numba
 
-    frame = eye.frame
-    vessels = eye.segmenters["model"].segment_frame(frame, refuse=False)
+    frame, segmenter = eye.frame, eye.segmenters["model"]
+    vessels = eye.predict("vessels", lambda: segmenter.segment_frame(frame, refuse=False))
     if refuse and not vessels.has_vessels:
         if shade := blank_shade(frame.pixels, frame.inside):
             raise blank_error(frame.name, shade)
