@@ -23,6 +23,7 @@ from jaxvessel_kernels.vessel_classes import ARTERY, VEIN
 MaskLike = Source | np.ndarray
 _SMALLEST_FIELD = 0.25  # of the frame
 _MOST_GREY = 0.2  # the share of middle tones that a probability map stays under
+_FULL_FRAME = 0.9  # of the frame; a round field fills less, even with its top and bottom cut off
 _DENSEST = 0.5  # vessels cover a fifth of a retina at most
 
 
@@ -49,7 +50,8 @@ def measure_masks(
         artery: With `vein`, in place of `av`. A crossing belongs to both.
         vein: See `artery`.
         disc: The optic disc, which the zones and AVR need.
-        fov: The field of view. If left out, the whole frame counts as retina.
+        fov: The field of view. Without it or the photograph, the whole frame stands for it, and
+            densities are None unless the vessels fill the frame.
         photograph: The photograph, in which widths are then measured as `Measurer` does, and the
             field of view is found. If left out, widths are those of the masks.
         pixel_size_um: Microns of retina per pixel.
@@ -163,7 +165,22 @@ def measure_maps(maps: dict[str, np.ndarray], scale: Scale, frame: Frame | None 
     same_grid = np.array([[1.0, 1.0], [0.0, 0.0]])
     widths = {kind: mask_widths(graph) for kind, graph in graphs.items()}
     retina = Retina(masks, graphs, widths, fov, field_px, source, disc, same_grid)
-    return measure_retina(retina, scale)[0]
+    row = measure_retina(retina, scale)[0]
+    return row if "fov" in maps or _fills_frame(masks["vessel"]) else _without_densities(row)
+
+
+def _fills_frame(vessels: np.ndarray) -> bool:
+    """Say whether a bool (h, w) mask reaches into its corners, so that it has no surround."""
+    points = cv2.findNonZero(vessels.view(np.uint8))
+    hull_px = 0 if points is None else cv2.contourArea(cv2.convexHull(points))
+    return hull_px >= _FULL_FRAME * vessels.size
+
+
+def _without_densities(row: Row) -> Row:
+    """Empty a row's densities, in which a photograph's black surround would count as retina."""
+    reason = "densities: neither a field-of-view mask nor the photograph was given"
+    empty = {name: None for name in row if "_density" in name}
+    return row | empty | {"unmeasured": "; ".join(filter(None, [reason, row["unmeasured"]]))}
 
 
 def _classes(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

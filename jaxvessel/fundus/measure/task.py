@@ -24,7 +24,7 @@ from jaxvessel.archive import (
     storage,
 )
 from jaxvessel.errors import InputError, UsageError
-from jaxvessel.fundus.measure.columns import DEFINITIONS, MASK_COLUMNS, Row, rounded
+from jaxvessel.fundus.measure.columns import DEFINITIONS, MASK_COLUMNS, rounded
 from jaxvessel.fundus.measure.pixel_size import Scale
 from jaxvessel.fundus.protocol import mask_protocol
 from jaxvessel.fundus.task import SegmentTask, read_picture
@@ -45,12 +45,14 @@ class MaskTask(Task):
         scale: The options for microns.
         segmented: For pictures from an output folder, the photographs whose rows there are ok.
         finds_field: Whether the field of view must be found in those, for want of masks of it.
+        keeps_scale: Whether the pixel sizes in their list apply.
     """
 
     folders: Mapping[str, str | None]
     scale: Scale
     segmented: Mapping[str, Input] | None = None
     finds_field: bool = False
+    keeps_scale: bool = False
 
     name = "measure"
 
@@ -82,7 +84,8 @@ class MaskTask(Task):
         if self.segmented is not None and source not in self.segmented:
             raise InputError(f"{item.name}: its photograph has no ok row in that output folder")
         image = io.read_image(read_picture(item, item.name), name=item.name)
-        scale = self.scale.with_list(item.fields, item.decimal_comma)
+        listed = self.segmented[source] if self.segmented and self.keeps_scale else item
+        scale = self.scale.with_list(listed.fields, listed.decimal_comma)
         try:
             maps = av_maps(image.pixels)
             for key, other in item.companions.items():
@@ -95,8 +98,6 @@ class MaskTask(Task):
             row = measure_maps(maps, replace(scale, dicom=size_um), frame)
         except InputError as error:
             raise InputError(f"{item.name}: {error}") from None
-        if self.segmented and not (frame or "fov" in maps):
-            row = _without_densities(row)
         return Output(rounded(row), {})
 
 
@@ -109,13 +110,6 @@ def _frame_of(photograph: Input, fov: np.ndarray | None, shape: tuple[int, int])
     except InputError:
         return None
     return frame if frame.shape == shape else None
-
-
-def _without_densities(row: Row) -> Row:
-    """Over the whole frame, a photograph's black surround would count as retina."""
-    reason = "densities: neither a field-of-view mask nor the photograph is there"
-    empty = {name: None for name in row if "_density" in name}
-    return row | empty | {"unmeasured": "; ".join(filter(None, [reason, row["unmeasured"]]))}
 
 
 def measure_archive(
@@ -159,9 +153,16 @@ def measure_archive(
             folders[key] = f"{root}/{name}"
     _log.info("Measuring the pictures in %s/%s", root, kind)
     # Without --measure, release 0.1.0 wrote no fov/.
-    find_field = not (folders["fov"] or read_record(root)["settings"].get("supplied_fov"))
+    settings = read_record(root)["settings"]
+    find_field = not (folders["fov"] or settings.get("supplied_fov"))
+    if keeps_scale := scale == Scale():
+        # The fovea is not looked for here, and the disc alone would give other microns.
+        disc_um = None if settings.get("disc_fovea_um") else settings.get("disc_diameter_um")
+        scale = Scale(option=settings.get("pixel_size_um"), disc_diameter_um=disc_um)
     ok = (result for result in read_results(root) if result.status == "ok")
-    task = MaskTask(folders, scale, {result.name: result.input for result in ok}, find_field)
+    task = MaskTask(
+        folders, scale, {result.name: result.input for result in ok}, find_field, keeps_scale
+    )
     return run_archive(task, [f"{root}/{kind}"], out, **archive_options)
 
 

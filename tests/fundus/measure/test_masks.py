@@ -61,6 +61,13 @@ def test_a_drawn_eye(side, degrees):
     assert row["artery_fractal_dimension_zone_b"] == pytest.approx(1, abs=0.1)
 
 
+def test_a_black_surround_never_counts_as_retina(eye):
+    row = measure_masks(eye["vein"])
+    assert row["vessel_density"] is None and "densities: " in row["unmeasured"]
+    grid = (np.indices((300, 300)) % 50 < 3).any(0)
+    assert measure_masks(grid)["vessel_density"] == pytest.approx(grid.mean())
+
+
 def test_microns_follow_the_power_of_length():
     curve = shapes.wave(400, 20, 6)
     mask = shapes.stroke(shapes.place(curve.points, 10, 512), 5, (512, 512))

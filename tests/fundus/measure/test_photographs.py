@@ -142,8 +142,8 @@ def test_segment_measure_then_measure_its_pictures(photograph, result, tmp_path)
     )
     calibre = result.row["vein_calibre_px"]
     assert float(first["vein_calibre_um"]) == pytest.approx(9 * calibre, rel=1e-4)
-    scaled = "um|pixel_size_source|unmeasured|fov_diameter_px"
-    for name in [column.name for column in MASK_COLUMNS if not re.search(scaled, column.name)]:
+    differ = ("unmeasured", "fov_diameter_px")
+    for name in [column.name for column in MASK_COLUMNS if column.name not in differ]:
         assert second[name] == first[name], name
     artery, vein, _ = read_av(out / "av" / "eye.png.png")
     assert np.array_equal(artery, result.artery)
