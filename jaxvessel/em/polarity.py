@@ -1,4 +1,4 @@
-"""Notices probability maps, affinities and raw data that are the wrong way up."""
+"""Notices probability maps, affinities and raw data that are the wrong way up or round."""
 
 import cv2
 import numpy as np
@@ -9,6 +9,7 @@ from jaxvessel.em.volume import ComputedArray, Volume
 from jaxvessel.engine.blocks import Box
 
 _CLEAR_DEVIATIONS = 0.2  # how far the borders of fragments must differ from their insides
+_SHIFTED_DEVIATIONS = 0.5
 _LEAST_BORDER_PX = 200
 _LEAST_CONTRAST = 8  # of 255
 _LEAST_ISLANDS = 8
@@ -23,6 +24,31 @@ def check_polarity(volume: Volume) -> None:
             else "boundary looks inverted: it is high inside cells, where 1 should mean a membrane"
         )
         raise volume.error(f"{found}. Pass --inverted if that is so, and --no-inverted if not.")
+
+
+def check_direction(volume: Volume) -> None:
+    """Refuse affinities to the voxel after, which are weakest one voxel before fragments meet."""
+    if volume.inverted is False or "affinities" not in volume or "fragments" not in volume:
+        return
+    at_border, before, everywhere = [], [], []
+    for box in sample_sections(volume.shape, count=3, side=128):
+        labels = volume.read("fragments", box)[0]
+        _, along_y, along_x = face_levels(volume.read("affinities", box))[:, 0]
+        for ids, faces in (labels, along_y), (labels.T, along_x.T):
+            meet = (ids[2:] != ids[1:-1]) & (ids[2:] != 0) & (ids[1:-1] != 0)
+            at_border.append(faces[2:][meet])
+            before.append(faces[1:-1][meet])
+            everywhere.append(faces[1:].ravel())
+    here, earlier, levels = map(np.concatenate, (at_border, before, everywhere))
+    if len(here) < _LEAST_BORDER_PX:
+        return
+    excess, own_excess = earlier.mean() - levels.mean(), here.mean() - levels.mean()
+    if excess - abs(own_excess) > _SHIFTED_DEVIATIONS * max(levels.std(), 1):  # else only inverted
+        raise volume.error(
+            "affinities look shifted: each seems to be to the voxel after, and must be to the "
+            "voxel before. Move each channel on by one voxel along its own axis if that is so, "
+            "and pass --no-inverted if not."
+        )
 
 
 def check_mito(volume: Volume) -> None:

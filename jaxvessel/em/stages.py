@@ -13,7 +13,7 @@ from jaxvessel.em import metrics
 from jaxvessel.em.affinities import face_levels, with_boundary
 from jaxvessel.em.given_fragments import mend_fragments
 from jaxvessel.em.graph import Graph, add_graphs, build_affinity_graph, build_graph
-from jaxvessel.em.polarity import check_polarity
+from jaxvessel.em.polarity import check_direction, check_polarity
 from jaxvessel.em.regions import blocks_of, regions
 from jaxvessel.em.storage import write
 from jaxvessel.em.volume import Volume, to_levels
@@ -26,10 +26,11 @@ from jaxvessel.models import Model
 def settle_inputs(volume: Volume, axes: int) -> Volume:
     """Return the volume with a boundary for its affinities and its fragments mended.
 
-    A map that is the wrong way up is refused.
+    A map that is the wrong way up, or affinities that point the wrong way, are refused.
     """
     if "affinities" in volume:
         volume = with_boundary(volume, axes)
+    check_direction(volume)
     check_polarity(volume)
     return mend_fragments(volume, axes) if "fragments" in volume else volume
 

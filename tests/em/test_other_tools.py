@@ -20,7 +20,7 @@ from jaxvessel.em import (
 )
 from jaxvessel.em.fragments import watershed
 from jaxvessel.em.given_fragments import ids_restart
-from jaxvessel.em.polarity import looks_inverted
+from jaxvessel.em.polarity import check_direction, looks_inverted
 from jaxvessel.em.segment import prepare
 
 SHAPE = (14, 48, 60)
@@ -184,6 +184,13 @@ def test_an_inverted_map_is_refused_until_it_is_declared(tissue, role, fragments
     assert score(declared.segments, segment_volume(volume, "mean").segments).vi < 0.01
 
 
+def test_affinities_to_the_voxel_after_are_refused(tissue):
+    volume = with_affinities(tissue(SHAPE))
+    after = np.stack([np.roll(volume["affinities"][axis], -1, axis) for axis in range(3)])
+    with pytest.raises(InputError, match="affinities look shifted"):
+        segment_volume(volume | {"affinities": after}, "mean")
+
+
 def test_raw_data_must_have_the_shade_that_the_model_knows(tissue, model):
     volume = tissue(SHAPE)
     negative = volume | {"raw": ~volume["raw"]}
@@ -208,6 +215,9 @@ def test_real_volumes_are_judged_rightly(data_dir, name):
     with open_volume(data_dir / f"em/{name}/train.h5") as stored:
         given = Volume({role: stored.read(role) for role in ("boundary", "fragments")})
         assert ids_restart(stored) == ids_restart(stored, "neurons") == (name == "sstem_vnc")
+    boundary = given.read("boundary")
+    affinities = np.stack([~np.maximum(boundary, np.roll(boundary, 1, a)) for a in range(3)])
+    check_direction(given.having(affinities=affinities))
     for volume in (given, given.having(fragments=None)):
         assert not looks_inverted(volume)
         assert looks_inverted(volume.having(boundary=~volume.read("boundary")))
