@@ -54,7 +54,7 @@ def _overlay_png(eye: Eye) -> bytes:
     picture = cv2.addWeighted(picture, 0.5, cv2.merge([picture[..., 1]] * 3), 0.5, 0)
     on_vessels, flat = np.flatnonzero(classes), picture.reshape(-1, 3)
     flat[on_vessels] = flat[on_vessels] // 3 + _CLASSES[classes.ravel()[on_vessels]] // 3 * 2
-    thin = max(1, round(row["fov_diameter_px"] / _LINES_PER_FIELD))
+    thin = max(1, round(eye.frame.scale * eye.frame.field_px / _LINES_PER_FIELD))
 
     def line(xy: np.ndarray, colour: Colour, thickness: int = thin, closed: bool = False) -> None:
         points = np.rint(xy * 2**_SUBPIXEL_BITS).astype(np.int32)
