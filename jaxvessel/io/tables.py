@@ -5,13 +5,16 @@ import io
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from jaxvessel.errors import InputError
+from jaxvessel.io.annotations import data_records
+from jaxvessel.io.delimited import Records, text_records, with_checked_cells
 from jaxvessel.io.workbook import sheet_records, visible_sheets
 
 # What tables are called, in lower case. The last three are here to be refused with their cause.
@@ -21,10 +24,8 @@ _HEADER_WITHIN_ROWS = 20
 _SAMPLED_ROWS = 1000
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{1,4}\s*$")
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 _HARMLESS = re.compile(r"[+-]+|[+-][\d.,]+([eE][+-]?\d+)?")
-_Records = Iterable[tuple[int, list[str]]]
 
 
 class Row(NamedTuple):
@@ -53,6 +54,11 @@ class _Header(NamedTuple):
     key: str
 
     @property
+    def key_at(self) -> int:
+        """The place of the key column, from 0."""
+        return [text.strip() for text in self.cells].index(self.key)
+
+    @property
     def rank(self) -> tuple[bool, int, int]:
         """The widest row wins, so that a title such as "Image" is not taken for the header."""
         return sum(bool(text.strip()) for text in self.cells) > 1, len(self.cells), -self.line
@@ -63,10 +69,11 @@ def read_table(
 ) -> Table:
     """Read UTF-8 text or an .xlsx workbook whose header has one of the columns in `keys`.
 
-    Earlier keys are preferred. Titles above the header and empty rows are passed over. Cells stay
-    text, so leading zeros survive; look them up with `cell` and convert them with `parse_number`.
+    Earlier keys are preferred. Titles above the header and empty rows are passed over, and so are
+    totals and notes, with a warning. Cells stay text, so leading zeros survive; look them up with
+    `cell` and convert them with `parse_number`. `name` is what errors call the table.
 
-    >>> table = read_table(b"ID;Path\\n007;a.jpg", ["path"])
+    >>> table = read_table(b"ID;Path\\n007;a.jpg\\nTotal;1", ["path"])
     >>> [cell(row.cells, "id") for row in table.rows]
     ['007']
     """
@@ -82,13 +89,23 @@ def read_table(
 
 
 def find_column(columns: Sequence[str], *wanted: str) -> str | None:
-    """Return the column that has the first of the wanted names, whatever its case and spacing."""
-    by_plain_name = {_plain(column): column for column in columns}
-    return next((by_plain_name[_plain(w)] for w in wanted if _plain(w) in by_plain_name), None)
+    """Return the column that has the first of the wanted names, or None.
+
+    Case, spacing and punctuation do not count, nor do choices in brackets.
+
+    >>> columns = ["Eye (OD/OS)", "Pixel size [µm]"]
+    >>> find_column(columns, "laterality", "eye"), find_column(columns, "pixel_size_um")
+    ('Eye (OD/OS)', 'Pixel size [µm]')
+    """
+    return _find_column(tuple(columns), wanted)
 
 
 def cell(cells: dict[str, str], *wanted: str) -> str:
-    """Return the `trimmed` text in the column that `find_column` picks, or "" if there is none."""
+    """Return the `trimmed` text in the column that `find_column` picks, or "" if there is none.
+
+    >>> cell({"Participant ID": " 007 "}, "participant_id")
+    '007'
+    """
     column = find_column(list(cells), *wanted)
     return "" if column is None else trimmed(cells[column])
 
@@ -103,6 +120,9 @@ def parse_number(text: str, what: str, decimal_comma: bool = False) -> float | N
     """Convert a number with a decimal point or comma. An empty cell or NA gives None.
 
     `what` names the cell in the error, as in "list.csv, line 3: pixel_size_um".
+
+    >>> parse_number("6,5", "the size"), parse_number("n/a", "the size")
+    (6.5, None)
     """
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     if text.lower() in ("", "na", "n/a", "#n/a", "nan", "null", "."):
@@ -139,8 +159,27 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
+@lru_cache(maxsize=1024)  # every row of a list asks the same
+def _find_column(columns: tuple[str, ...], wanted: tuple[str, ...]) -> str | None:
+    for name in wanted:
+        if alike := [column for column in columns if _plain(column) == _plain(name)]:
+            return alike[-1]
+        alike = [column for column in columns if _letters(column) == _letters(name)]
+        if len(alike) == 1 and _letters(name):
+            return alike[0]
+    return None
+
+
 def _plain(column: str) -> str:
+    """Return a column's name without regard to case and spacing. No two may then be the same."""
     return re.sub(r"[\s_-]+", "_", column.strip().lower())
+
+
+def _letters(column: str) -> str:
+    """Return only the letters and digits of a column's name, without choices such as (L/R)."""
+    plain = unicodedata.normalize("NFKC", column).casefold()
+    plain = plain.replace("\N{GREEK SMALL LETTER MU}", "u")
+    return re.sub(r"[(\[]\w+ ?/ ?\w+[)\]]|[\W_]", "", plain)
 
 
 def _read_text(data: bytes, keys: Sequence[str], name: str) -> Table:
@@ -154,17 +193,18 @@ def _read_text(data: bytes, keys: Sequence[str], name: str) -> Table:
     headers = {
         separator: header
         for separator in _SEPARATORS
-        if (header := _find_header(_text_records(data, separator, name, strict=False), keys))
+        if (header := _find_header(text_records(data, separator, name, strict=False), keys))
     }
     if not headers:
         raise _no_header(name, keys)
     separator = max(headers, key=lambda separator: headers[separator].rank)
-    records = partial(_text_records, data, separator, name)
+    records = partial(text_records, data, separator, name)
     header = headers[separator]
     columns = _columns(header, records(strict=False), name)
-    checked = _with_checked_cells(records(strict=True), header, len(columns), separator, name)
+    body = _body(records(strict=True), header, name)
+    checked = with_checked_cells(body, len(columns), header.key_at, separator, name)
     decimal_comma = separator == ";" or _has_decimal_commas(records(strict=False))
-    return Table(columns, header.key, _rows(checked, header, columns), decimal_comma)
+    return Table(columns, header.key, _rows(checked, columns), decimal_comma)
 
 
 def _read_workbook(data: bytes, keys: Sequence[str], name: str) -> Table:
@@ -186,14 +226,15 @@ def _read_workbook(data: bytes, keys: Sequence[str], name: str) -> Table:
     width = max(len(record) for line, record in records if line >= header.line)
     header.cells.extend([""] * (width - len(header.cells)))
     columns = _columns(header, records, name)
-    return Table(columns, header.key, _rows(records, header, columns), _has_decimal_commas(records))
+    rows = _rows(_body(records, header, name), columns)
+    return Table(columns, header.key, rows, _has_decimal_commas(records))
 
 
 def _no_header(name: str, keys: Sequence[str]) -> InputError:
     return InputError(f"{name} needs a header row with a column named {' or '.join(keys)}.")
 
 
-def _find_header(records: _Records, keys: Sequence[str]) -> _Header | None:
+def _find_header(records: Records, keys: Sequence[str]) -> _Header | None:
     found = [
         _Header(line, record, key.strip())
         for line, record in islice(records, _HEADER_WITHIN_ROWS)
@@ -202,14 +243,14 @@ def _find_header(records: _Records, keys: Sequence[str]) -> _Header | None:
     return max(found, key=lambda header: header.rank, default=None)
 
 
-def _holds_data(records: _Records, header: _Header) -> bool:
+def _holds_data(records: Records, header: _Header) -> bool:
     """Tell a sheet of paths or numbers from one that only explains the columns."""
-    at = [text.strip() for text in header.cells].index(header.key)
+    at = header.key_at
     below = ("".join(record[at : at + 1]) for line, record in records if line > header.line)
     return any(re.search(r"[/\\]|\.\w|^\d", text) for text in below)
 
 
-def _columns(header: _Header, records: _Records, name: str) -> list[str]:
+def _columns(header: _Header, records: Records, name: str) -> list[str]:
     """Name the columns. Those at the end with neither a name nor content are left out."""
     width = max(n for n, text in enumerate(header.cells, 1) if text.strip())
     if width < len(header.cells):
@@ -225,7 +266,7 @@ def _columns(header: _Header, records: _Records, name: str) -> list[str]:
     return columns
 
 
-def _has_decimal_commas(records: _Records) -> bool:
+def _has_decimal_commas(records: Records) -> bool:
     """Say whether the first rows hold numbers such as 6,5, and none such as 6.5."""
     marks = {
         mark
@@ -237,49 +278,18 @@ def _has_decimal_commas(records: _Records) -> bool:
     return marks == {","}
 
 
-def _text_records(data: bytes, separator: str, name: str, *, strict: bool) -> _Records:
-    """Yield the line number and the cells of each row that is not empty."""
-    with io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", newline="") as text:
-        reader = csv.reader(text, delimiter=separator, strict=strict, skipinitialspace=True)
-        line = 1
-        try:
-            for record in reader:
-                if "".join(record).strip():
-                    yield line, record
-                line = reader.line_num + 1
-        except csv.Error as error:
-            if strict:
-                raise InputError(f"{name}, line {line}: {error}. Check its quotes.") from None
+def _body(records: Records, header: _Header, name: str) -> Records:
+    """Return the rows of data. The header comes again where two tables were joined end to end."""
+    names = [text.strip() for text in header.cells if text.strip()]
+    below = (
+        (line, record)
+        for line, record in records
+        if line > header.line and list(filter(None, map(str.strip, record))) != names
+    )
+    return data_records(below, header.key_at, name)
 
 
-def _with_checked_cells(
-    records: _Records, header: _Header, width: int, separator: str, name: str
-) -> _Records:
-    """Refuse a row that a missing quote has split, or that a stray one has joined to the next."""
-    at = [text.strip() for text in header.cells].index(header.key)
+def _rows(records: Records, columns: list[str]) -> Iterator[Row]:
     for line, record in records:
-        if line <= header.line:
-            continue
-        if "".join(record[width:]).strip():
-            raise InputError(
-                f"{name}, line {line}: {len(record)} cells under a header of {width}. "
-                f"Put quotes around a cell that contains {separator!r}."
-            )
-        text = separator.join(record)
-        if "\n" in text or "\r" in text:
-            keys = ("".join(part.split(separator)[at : at + 1]) for part in text.splitlines())
-            if sum(bool(_FILE_NAME.search(key)) for key in keys) > 1:
-                raise InputError(
-                    f"{name}, line {line}: a cell swallows the next row. Check its quotes."
-                )
-        yield line, record
-
-
-def _rows(records: _Records, header: _Header, columns: list[str]) -> Iterator[Row]:
-    width = len(columns)
-    names = [text.strip() for text in header.cells[:width]]
-    for line, record in records:
-        record += [""] * (width - len(record))
-        # A header comes again where two tables were joined end to end.
-        if line > header.line and [text.strip() for text in record[:width]] != names:
-            yield Row(line, dict(zip(columns, record, strict=False)))
+        record += [""] * (len(columns) - len(record))
+        yield Row(line, dict(zip(columns, record, strict=False)))

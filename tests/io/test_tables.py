@@ -135,3 +135,58 @@ def test_a_comma_marks_decimals_only_where_the_table_shows_it(data, size):
     else:
         with pytest.raises(InputError, match="decimals or thousands"):
             parse_number(text, "size", table.decimal_comma)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        ["Total", "", ""],
+        ["Total", "115", "2"],
+        ["", "Grand Total", "2 files"],
+        ["n = 2", "", ""],
+        ["Notes: 7 did not attend", "", ""],
+        ["Note:", "", "7 did not attend"],
+        ["Source: see 2024/protocol.pdf", "", ""],
+        ["Exported by the clinic", "", ""],
+        ["* estimated", "", ""],
+        ["```", "", ""],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("path_first", [False, True])
+def test_totals_and_notes_are_passed_over_and_named(extra, path_first, caplog):
+    rows = [["id", "age", "path"], ["1", "60", "a.jpg"], ["2", "55", "b.jpg"]]
+    rows = [row[::-1] if path_first else row for row in rows]
+    for lines, line in ([*rows, [], extra], 5), ([*rows[:2], extra, rows[2]], 3):
+        for data in "\n".join(map(",".join, lines)), workbook(a=lines):
+            caplog.clear()
+            assert [row["id"] for row in cells(data)] == ["1", "2"]
+            assert f"list: passed over line {line} as totals" in caplog.text
+
+
+def test_units_and_a_note_with_commas_are_passed_over():
+    found = cells("path,size,age\n,µm,(years)\na.jpg,6,60\nNotes: 7, 8, 9, 10 and 11 moved\n")
+    assert found == [{"path": "a.jpg", "size": "6", "age": "60"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,path\n1,a.jpg\n0021,\n",
+        "id,path\n1,a.jpg\nTotal,total.jpg\n",
+        "id,path\n1,a.jpg\n2,not taken that day\n",
+        "id,path\nSum,first cube\nMean,second cube\n",
+        "path\nvisit 1 left eye\nnotes on the cube\n",
+        "path\na.jpg\nsite 2/visit 1 left\n",
+        "id,age,path\n1,60,1001\nSum,55,1002\n",
+    ],
+)
+def test_rows_that_only_resemble_notes_are_data(text, caplog):
+    assert len(cells(text)) == 2 and not caplog.text
+
+
+def test_columns_are_found_however_they_are_punctuated():
+    for header in "Pixel size (µm)", "PixelSizeUm", "pixel.size.um":
+        assert cell({"age": "1", header: "6.5"}, "pixel_size_um") == "6.5"
+    assert cell({"Eye (L/R)": "L"}, "eye") == "L" and cell({"Eye (dominant)": "L"}, "eye") == ""
+    assert cell({"BP+": "1", "BP-": "2"}, "bp") == "" and cell({"a.b": "1", "ab": "2"}, "AB") == "2"

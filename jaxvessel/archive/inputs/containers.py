@@ -84,6 +84,7 @@ class Streams:
             raise
 
     def close(self) -> None:
+        """Close the tar that is open, if any."""
         self._open = None
         self._stack.close()
 

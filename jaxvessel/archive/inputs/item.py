@@ -34,6 +34,11 @@ class Input:
         companions: The files that go with it, by the keys of `Task.companions`.
         edits: The content of its earlier files that a person has edited, by their folder in
             `Task.correctable`.
+
+    Example:
+        >>> item = Input.from_path(Path("photos/left.jpg"))
+        >>> item.name, item.size == len(item.read())
+        ('photos/left.jpg', True)
     """
 
     def __init__(self, entry: Entry) -> None:

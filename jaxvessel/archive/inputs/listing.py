@@ -64,7 +64,7 @@ class Lister:
         """Yield the inputs at a location. Their names begin with `name`, if one is given."""
         own_name = name or base_name(location)
         if found.kind != "folder":
-            yield from self.among([file_entry(own_name, location, found)], unpack_as=name)
+            yield from self.inputs_in([file_entry(own_name, location, found)], unpack_as=name)
             return
         # For each folder below that holds more than inputs: a test of a path below that folder.
         others: dict[str, Callable[[str], bool]] = {
@@ -74,20 +74,20 @@ class Lister:
         }
         walk = self._remote if storage.is_url(location) else self._walk
         files = self._without(others, walk(location, name, others))
-        yield from self._grouped(self.among(files), own_name)
+        yield from self._grouped(self.inputs_in(files), own_name)
 
     def companion_files(self, location: str, found: storage.Status) -> Iterator[Entry]:
         """Yield every file in a folder or container of companion files."""
         plain = copy(self)
-        plain.passed_over, plain._group, plain._include, plain._exclude = (
-            Counter(),
-            None,
-            None,
-            None,
-        )
+        plain.passed_over = Counter()
+        plain._group = plain._include = plain._exclude = None
         return plain.entries(location, found)
 
-    def among(self, files: Iterable[Entry], unpack_as: str | None = None) -> Iterator[Entry]:
+    def wants(self, name: str) -> bool:
+        """Say whether a file of this name is no clutter, and passes `include` and `exclude`."""
+        return not (_CLUTTER.search(name) or self._is_excluded(name))
+
+    def inputs_in(self, files: Iterable[Entry], unpack_as: str | None = None) -> Iterator[Entry]:
         """Yield the inputs among these files and inside them, leaving out clutter."""
         for entry in files:
             if _CLUTTER.search(entry.name):
@@ -99,13 +99,11 @@ class Lister:
                 members, problem = self.members(entry)
                 if prefix:
                     members = [m._replace(name=f"{prefix}/{m.name}") for m in members]
-                inside = self.among(members)
+                inside = self.inputs_in(members)
                 yield from inside if unpack_as is None else self._grouped(inside, entry.name)
                 if problem:
                     yield entry._replace(problem=problem)
-            elif (self._exclude and self._exclude.match(entry.name)) or (
-                self._include and not self._include.match(entry.name)
-            ):
+            elif self._is_excluded(entry.name):
                 self.passed_over["excluded"] += 1
             else:
                 yield entry
@@ -137,7 +135,13 @@ class Lister:
             self.new_listings[kept] = gzip.compress(json.dumps(rows).encode(), 1)
         return members, problem
 
+    def _is_excluded(self, name: str) -> bool:
+        if self._exclude and self._exclude.match(name):
+            return True
+        return bool(self._include and not self._include.match(name))
+
     def _without(self, others: dict[str, Any], files: Iterable[Entry]) -> Iterator[Entry]:
+        """Yield the files that are neither a run's results nor companions, as `others` tells."""
         for entry in files:
             path = entry.location
             if others and any(
@@ -150,6 +154,7 @@ class Lister:
     def _walk(
         self, folder: str, name: str, others: dict[str, Any], above: tuple[str, ...] = ()
     ) -> Iterator[Entry]:
+        """Yield every file below a local folder, and add to `others` on the way."""
         try:
             children = sorted(os.listdir(folder))
         except OSError as error:
@@ -187,6 +192,7 @@ class Lister:
         return (file_entry(safe_name(f"{name}/{p}"), f"{url}/{p}", found) for p, found in files)
 
     def _grouped(self, entries: Iterable[Entry], root_name: str) -> Iterator[Entry]:
+        """Yield the entries, with those files joined that the task takes as one input."""
         if self._whole:
             entries = self._whole_folders(entries, root_name)
         if self._group is None:
@@ -205,6 +211,7 @@ class Lister:
             yield from (entry for entry in files if entry not in taken)
 
     def _whole_folders(self, entries: Iterable[Entry], root_name: str) -> Iterator[Entry]:
+        """Yield the entries, with one for each folder such as `a.zarr` in place of its files."""
         endings = "|".join(map(re.escape, self._whole))
         inside = re.compile(rf".*?({endings})(?=/)", re.IGNORECASE)
         folders: dict[str, list[Entry]] = defaultdict(list)

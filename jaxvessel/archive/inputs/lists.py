@@ -1,35 +1,49 @@
 """Turns what the user gave, lists included, into entries with their companion files."""
 
 import json
+import logging
+import os
 import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from jaxvessel.archive.inputs.entry import Entry, file_entry
 from jaxvessel.archive.inputs.finder import Finder
 from jaxvessel.archive.inputs.listing import Lister
-from jaxvessel.archive.inputs.names import base_name, safe_name, without_query
+from jaxvessel.archive.inputs.names import base_name, fold, safe_name, without_query
 from jaxvessel.archive.store import storage
-from jaxvessel.errors import UsageError, hide_secrets
+from jaxvessel.errors import UsageError, hide_secrets, printable
 from jaxvessel.parallel import ordered_map
 
-_PATH_COLUMNS = (
-    *("path", "file_path", "filepath", "image_path"),
-    *("file", "filename", "file_name", "image", "input"),
-)
+log = logging.getLogger(__name__)
+
+_PATH_COLUMNS = ("path", "file_path", "image_path", "file", "file_name", "image", "input")
 # A column named like a companion may mean something else, as FOV does when it holds degrees.
 _LIKE_A_PATH = re.compile(r"(?i)\.[a-z]\w{0,4}/?$|^(?!#?n/a$|[\d\s/.,°]+$).*[/\\]")
 _CREDENTIAL = re.compile(r"(?i)://[^/\s]*@|[?&][^=&]*(sig|token|key|secret|pass|auth|cred)[^=&]*=")
 
 
+class _ListRow(NamedTuple):
+    """One row of a list, with its paths made absolute."""
+
+    line: int
+    path: str  # empty if the row has none
+    companions: dict[str, str]  # their paths, by the keys of `Task.companions`
+    fields: str  # the other columns, as JSON
+
+
 def list_inputs(locations: Sequence[str], lister: Lister, path_column: str | None) -> list[Entry]:
     """Return every input once, in the order given. Names may still clash."""
     entries: list[Entry] = []
+    has_list = False
     for location in locations:
         found = _must_exist(location)
         if found.kind == "file" and _is_list(location):
             entries += _listed(location, lister, path_column)
+            has_list = True
         else:
             entries += lister.entries(location, found)
     if len(locations) > 1:
@@ -37,7 +51,7 @@ def list_inputs(locations: Sequence[str], lister: Lister, path_column: str | Non
         for entry in entries:
             once.setdefault((entry.origin(), entry.fields), entry)
         entries = list(once.values())
-    if len(locations) > 1 or _is_list(locations[0]):
+    if len(locations) > 1 or has_list:
         _number_repeats(entries)
     for key, folder in lister.companions.items():
         if folder:
@@ -45,6 +59,11 @@ def list_inputs(locations: Sequence[str], lister: Lister, path_column: str | Non
     if not entries:
         passed = lister.passed_over.total()
         raise UsageError(f"found no inputs in {', '.join(locations[:3])} ({passed} passed over)")
+    if has_list and (unlisted := _unlisted_beside(entries, lister)):
+        files = f"{len(unlisted):,} file{'s' * (len(unlisted) > 1)}"
+        log.warning(
+            "The list leaves out %s in its folders, such as %s.", files, printable(min(unlisted))
+        )
     return entries
 
 
@@ -62,7 +81,7 @@ def _must_exist(location: str) -> storage.Status:
 
 
 def _number_repeats(entries: list[Entry]) -> None:
-    """A file that is listed twice keeps both its rows, as their other columns may differ."""
+    """Number the entries of a file that is listed twice, whose other columns may differ."""
     seen: Counter[str] = Counter()
     for n, entry in enumerate(entries):
         origin = entry._replace(repeat=0).origin() if entry.repeat else entry.origin()
@@ -71,23 +90,54 @@ def _number_repeats(entries: list[Entry]) -> None:
         seen[origin] += 1
 
 
-def _listed(location: str, lister: Lister, path_column: str | None) -> Iterator[Entry]:
+def _unlisted_beside(entries: list[Entry], lister: Lister) -> list[str]:
+    """Return the local files that lie beside listed ones and are of their types, but in no list."""
+    listed: dict[str, set[str]] = defaultdict(set)
+    for entry in entries:
+        for file in (entry, *(other for _, other in entry.companions)):
+            if not (file.problem or file.member or file.parts or storage.is_url(file.location)):
+                folder, _, name = file.location.rpartition("/")
+                listed[folder].add(fold(name))
+    others = []
+    for folder, names in listed.items():
+        endings = tuple({posixpath.splitext(name)[1] for name in names} - {""})
+        with suppress(OSError):
+            others += [
+                f"{folder}/{name}"
+                for name in os.listdir(folder)
+                if (folded := fold(name)).endswith(endings) and folded not in names
+            ]
+    return [path for path in others if lister.wants(path)]
+
+
+def _read_list(
+    location: str, home: str, lister: Lister, path_column: str | None
+) -> tuple[list[_ListRow], bool]:
+    """Return the rows of a list in the folder `home`, and whether its commas mark decimals."""
     from jaxvessel.io.tables import find_column, read_table, trimmed
 
     keys = [path_column] if path_column else _PATH_COLUMNS
     table = read_table(storage.read_file(location), keys, name=hide_secrets(location))
     columns = {key: c for key in lister.companions if (c := find_column(table.columns, key))}
-    home, finder = without_query(location).rpartition("/")[0], Finder(lister)
     rows = []
     for line, cells in table.rows:
         path = _beside(home, trimmed(cells.pop(table.key)))
         typed = ((key, trimmed(cells.get(column, ""))) for key, column in columns.items())
-        others = tuple((key, _beside(home, t)) for key, t in typed if _LIKE_A_PATH.search(t))
+        companions = {key: _beside(home, text) for key, text in typed if _LIKE_A_PATH.search(text)}
         for column, text in cells.items():
             if "://" in text and (column in columns.values() or _CREDENTIAL.search(text)):
                 cells[column] = hide_secrets(text)
-        rows.append((line, path, others, json.dumps(cells) if cells else ""))
-    far = (hide_secrets(row[1]) for row in rows if row[1] and not row[1].startswith(f"{home}/"))
+        rows.append(_ListRow(line, path, companions, json.dumps(cells) if cells else ""))
+    return rows, table.decimal_comma
+
+
+def _listed(location: str, lister: Lister, path_column: str | None) -> Iterator[Entry]:
+    """Yield the inputs that a list names. A row whose file is missing gives one with a problem."""
+    home, finder = without_query(location).rpartition("/")[0], Finder(lister)
+    rows, decimal_comma = _read_list(location, home, lister, path_column)
+    far = (
+        hide_secrets(row.path) for row in rows if row.path and not row.path.startswith(f"{home}/")
+    )
     shared = posixpath.commonprefix(list(far)).rpartition("/")
     near, elsewhere = hide_secrets(f"{home}/"), shared[0] + shared[1]
 
@@ -97,7 +147,7 @@ def _listed(location: str, lister: Lister, path_column: str | None) -> Iterator[
         except OSError as error:
             return (path, error) if (other := finder.respelt(path)) == path else look_up(other)
 
-    wanted = [p for _, path, others, _ in rows for p in (path, *dict(others).values())]
+    wanted = [path for row in rows for path in (row.path, *row.companions.values())]
     # Asking an object store about one file at a time would take longer than the run.
     remote = any(map(storage.is_url, wanted))
     answers = (
@@ -111,20 +161,22 @@ def _listed(location: str, lister: Lister, path_column: str | None) -> Iterator[
 
     for line, typed_path, others, fields in rows:
         path, found = next(answers)
-        companions = tuple((key, listed_file(base_name(p), *next(answers))) for key, p in others)
+        companions = tuple(
+            (key, listed_file(base_name(p), *next(answers))) for key, p in others.items()
+        )
         root = near if typed_path.startswith(f"{home}/") else elsewhere
         name = safe_name(hide_secrets(typed_path)[len(root) :])
         if not path:
             name = f"{base_name(location)}/line {line}"
             entries = [Entry(name, f"{home}/{name}", problem="the row has no path")]
         elif isinstance(found, OSError):
-            entries = list(lister.among([finder.entry(name, path, found)]))
+            entries = list(lister.inputs_in([finder.entry(name, path, found)]))
         elif not (entries := list(lister.entries(path, found, name))) and found.kind == "folder":
-            entries = list(lister.among([Entry(name, path, problem="the folder holds no inputs")]))
-        for entry in entries:
-            yield entry._replace(
-                fields=fields, companions=companions, decimal_comma=table.decimal_comma
+            entries = list(
+                lister.inputs_in([Entry(name, path, problem="the folder holds no inputs")])
             )
+        for entry in entries:
+            yield entry._replace(fields=fields, companions=companions, decimal_comma=decimal_comma)
 
 
 def _beside(home: str, text: str) -> str:
@@ -139,6 +191,7 @@ def _beside(home: str, text: str) -> str:
 
 
 def _match_companions(entries: list[Entry], key: str, folder: str, lister: Lister) -> None:
+    """Give each entry its file from `folder` as the companion `key`, or else a problem."""
     by_stem: dict[str, list[Entry]] = defaultdict(list)
     for other in lister.companion_files(folder, _must_exist(folder)):
         if other.member and other.member.kind == "stream":

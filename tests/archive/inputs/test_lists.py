@@ -208,3 +208,13 @@ def test_a_list_finds_files_however_their_names_are_spelt(tmp_path, out):
     assert found == {name.strip('"'): name for name in typed}
     run_archive(Toy(), tmp_path / "z.zip", tmp_path / "whole")
     assert "Müller.jpg" in rows(tmp_path / "whole")
+
+
+def test_a_file_that_the_list_forgot_is_named(run_list, tmp_path, caplog):
+    make_files(tmp_path / "study/img", {"notes.docx": b"1", "._a.jpg": b"1"})
+    assert run_list("id,path\n1,img/a.jpg\nTotal,1\n").failed == 0
+    assert f"leaves out 1 file in its folders, such as {tmp_path}/study/img/b c.jpg" in caplog.text
+    caplog.clear()
+    run_list("id,path\n1,img/a.jpg\n", exclude="b *")
+    run_list("id,path\n1,img/a.jpg\n2,img/B C.jpg\n")
+    assert "leaves out" not in caplog.text
