@@ -10,7 +10,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    """Cores that this process may use. `PJRT_NPROC`, which sizes XLA's own pool, overrides it."""
+    """Count the cores that this process may use. XLA's setting `PJRT_NPROC` overrides it."""
     if chosen := os.environ.get("PJRT_NPROC"):
         return int(chosen)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -19,7 +19,7 @@ def usable_cores() -> int:
 
 
 def group_limits(file_name: str) -> Iterator[list[str]]:
-    """The words of one file in this process's control group (version 2), and in those above."""
+    """Yield the words of one file in this process's cgroup (version 2), and in those above."""
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
         for level in (group, *group.parents):

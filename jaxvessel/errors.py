@@ -18,11 +18,25 @@ _SHORTAGE_WORDS = re.compile(
 
 
 class InputError(ValueError):
-    """One input cannot be used. In an archive it becomes a `failed` row and stops nothing."""
+    """Raised when one input cannot be used. In an archive it becomes a `failed` row instead.
+
+    Example:
+        >>> from jaxvessel import io
+        >>> io.read_image(b"", name="left.jpg")
+        Traceback (most recent call last):
+        jaxvessel.errors.InputError: left.jpg: the file is empty
+    """
 
 
 class UsageError(ValueError):
-    """The job cannot run as it was asked for."""
+    """Raised when a job cannot run as it was asked for, whatever its inputs hold.
+
+    Example:
+        >>> from jaxvessel import Segmenter
+        >>> Segmenter(threshold=2)
+        Traceback (most recent call last):
+        jaxvessel.errors.UsageError: the threshold must be between 0 and 1, not 2
+    """
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -34,6 +48,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def not_installed(module: str, extra: str) -> str:
+    """Return the message that says how to install the extra that has a module."""
     # Through this interpreter, pip sees the jaxvessel that is installed, wherever that came from.
     command = f'{shlex.quote(sys.executable)} -m pip install "jaxvessel[{extra}]"'
     return f"{module} is not installed. Run: {command}"

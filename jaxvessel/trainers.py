@@ -28,9 +28,6 @@ def train(
 
     An interrupted run resumes from `OUT.checkpoint` when it is started again.
 
-        train("photos", "mine.safetensors", labels="labels", start_from="default")
-        train("images", "cells.safetensors", labels="labels", recipe="generic")
-
     Args:
         index: A folder of images, with `labels`. For a fundus or choroid model it may be a table
             of images and their labels, of which the `train` rows are used.
@@ -43,6 +40,12 @@ def train(
         **options: `validation_share`, `seed`, `steps`, `batch_size`, `learning_rate`, `progress`,
             and the others of `fundus.train.train_fundus`, `generic.train.train_generic` or
             `choroid.train_choroid`.
+
+    Example:
+        >>> brief = {"start_from": "choroid", "steps": 1, "batch_size": 1, "progress": False}
+        >>> model = train("scans", "mine.safetensors", labels="tracings", **brief)
+        >>> kind_of(model), model.checksum == load_model("mine.safetensors").checksum
+        ('choroid', True)
     """
     kind = _kind(recipe, start_from)
     if kind == "fundus" and _finds_landmarks(recipe, start_from):

@@ -1,14 +1,22 @@
-"""The examples in docstrings. They run in a folder that has `photos/` and their `results/`."""
+"""The examples in docstrings. They run in a folder that has:
+
+photos/     left.jpg and right.jpg, of 600 x 600 pixels, with `segment`'s output in results/
+scans/      eye.png, a phantom B-scan of 3.87 x 11.5 microns a pixel, with its mask in tracings/
+volumes/    cells.h5, with four neurons in sixteen fragments
+"""
 
 import doctest
 import importlib
 import shutil
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 from PIL import Image
 
 import jaxvessel
+from jaxvessel.choroid import Boundaries, make_phantom
 from jaxvessel.fundus.demo import sample_photograph
 
 ROOT = Path(__file__).parents[1]
@@ -23,12 +31,24 @@ MODULES = [
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
-    (folder / "photos").mkdir()
+    for name in ("photos", "scans", "tracings", "volumes"):
+        (folder / name).mkdir()
     with Image.open(sample_photograph()) as photograph:
         left = photograph.resize((600, 600))
     left.save(folder / "photos/left.jpg", quality=95)
     left.transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(folder / "photos/right.jpg", quality=95)
     jaxvessel.segment_archive([folder / "photos"], folder / "results")
+
+    phantom = make_phantom()
+    Image.fromarray(phantom.pixels[0]).save(folder / "scans/eye.png")
+    tracing = Boundaries(phantom.inner, phantom.outer).mask(0, phantom.pixels.shape[1])
+    Image.fromarray(tracing).save(folder / "tracings/eye.png")
+
+    _, y, x = np.indices((4, 32, 32))
+    with h5py.File(folder / "volumes/cells.h5", "w") as file:
+        file["neurons"] = 1 + y // 16 * 2 + x // 16
+        file["fragments"] = 1 + y // 8 * 4 + x // 8
+        file["boundary"] = 0.1 + 0.8 * (np.isin(y, (15, 16)) | np.isin(x, (15, 16)))
     return folder
 
 

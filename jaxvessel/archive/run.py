@@ -23,11 +23,16 @@ Location = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Summary:
-    """What became of the files that one run or shard was given.
+    """Counts what became of the files that one run or shard was given.
 
     Each input is `done` now, `skipped` as finished before, or `failed`. `first_failures` has up to
     ten (name, reason). Passed over are `clutter`, `excluded` files, and `not_inputs`, which are
     results and companion files. `edited` files were kept in place, and others were `set_aside`.
+
+    Example:
+        >>> from jaxvessel import segment_archive
+        >>> print(segment_archive("photos", "results"))
+        0 done in ... s, 2 finished before: .../results/results.csv
     """
 
     out: str

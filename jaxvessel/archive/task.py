@@ -9,7 +9,12 @@ from jaxvessel.archive.inputs.item import Input
 
 
 class Column(NamedTuple):
-    """One column of the results. `kind` is float, int, bool or str."""
+    """One column of the results. `kind` is float, int, bool or str.
+
+    Example:
+        >>> Column("area_mm2", unit="mm2", meaning="Area of the lesion").kind
+        <class 'float'>
+    """
 
     name: str
     kind: type = float
@@ -18,12 +23,16 @@ class Column(NamedTuple):
 
 
 class Output(NamedTuple):
-    """What one input becomes.
+    """The row of results and the files that a task makes of one input.
 
     `row` maps column names to values; one that is absent, None or not finite is left empty.
     `files` maps paths below the output folder to their content. Build them from the input's
     name, as in f"masks/{item.name}.png", which is what keeps them apart. Content too large
     for memory may be the path of a finished temporary file or folder, which is moved into place.
+
+    Example:
+        >>> Output({"area_mm2": 1.5}, {"notes/left.jpg.txt": b"one lesion"}).row
+        {'area_mm2': 1.5}
     """
 
     row: Mapping[str, Any]
@@ -35,6 +44,17 @@ class Task(ABC):
 
     A task is pickled to reach other processes, so keep it small (a frozen dataclass suits). Only
     `start`, `threads` and the function that `start` returns may start a JAX back end.
+
+    Example:
+        >>> from jaxvessel.archive import read_table, run_archive
+        >>> class Kinds(Task):
+        ...     name = "kinds"
+        ...     def columns(self): return [Column("jpeg", bool)]
+        ...     def settings(self): return {}
+        ...     def start(self, cores):
+        ...         return lambda item: Output({"jpeg": b"JFIF" in item.read()[:10]}, {})
+        >>> read_table(run_archive(Kinds(), "photos", "kinds").out)["jpeg"].to_pylist()
+        [True, True]
     """
 
     name: str

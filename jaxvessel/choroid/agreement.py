@@ -15,6 +15,11 @@ class VolumeAgreement:
     """The algorithm (P) against the mean (M) of two tracings; `_ref` is one against the other.
 
     Arrays have a value for each data set. Relative measures are fractions, not percentages.
+
+    Example:
+        >>> found = volume_agreement([11.0], manual1=[9.0], manual2=[11.0])
+        >>> found.mavd, found.mravd, found.qmavd
+        (1.0, 0.1, 0.5)
     """
 
     avd: np.ndarray  # |P - M|
@@ -64,7 +69,15 @@ def volume_agreement(
 
 
 class BorderAgreement(NamedTuple):
-    """A tracing against a reference. A positive difference is deeper than the reference."""
+    """A tracing against a reference. A positive difference is deeper than the reference.
+
+    Example:
+        >>> reference = Boundaries(np.zeros((1, 3)), np.full((1, 3), 10.0))
+        >>> deeper = Boundaries(reference.inner + 5, reference.outer + 5)
+        >>> found = border_agreement(deeper, reference)
+        >>> found.dice, found.inner_bias
+        (0.5, 5.0)
+    """
 
     dice: float  # Over the A-scans that the reference traces; one that was missed counts against it
     coverage: float  # The share of those that both trace. All the rest is over these.

@@ -22,7 +22,13 @@ _RETINA_UM = (130, 700)
 
 @dataclass(frozen=True)
 class Choroid:
-    """The choroid of one scan. Arrays have a leading axis of B-scans, even if there is one."""
+    """The choroid of one scan. Arrays have a leading axis of B-scans, even if there is one.
+
+    Example:
+        >>> choroid = segment_choroid("scans/eye.png")
+        >>> choroid.mask.shape, choroid.boundaries.outer.shape
+        ((1, 496, 768), (1, 768))
+    """
 
     scan: Scan
     boundaries: Boundaries

@@ -12,10 +12,16 @@ from jaxvessel.io.tables import find_column, parse_number, read_table
 
 @dataclass(frozen=True)
 class Boundaries:
-    """Rows of the input, float32 (scans, columns). Pixel centres are whole numbers.
+    """The choroid's two boundaries, as rows of the input: float32 (scans, columns).
+
+    Pixel centres are whole numbers.
 
     `inner` is NaN where there is no RPE, as in the optic nerve head. `outer` is NaN there too,
     and where the sclera cannot be seen.
+
+    Example:
+        >>> Boundaries(np.float32([[0.5]]), np.float32([[2.5]])).mask(0, rows=4)[:, 0].tolist()
+        [False, True, True, False]
     """
 
     inner: np.ndarray
@@ -34,6 +40,7 @@ class Boundaries:
         return cls(first.astype(np.float32) + blank, after.astype(np.float32) + blank)
 
     def to_csv(self) -> bytes:
+        """Encode the curves as a table with a line for each A-scan. NaN is left empty."""
         lines = ["scan,column,inner_row,outer_row\n"]
         for scan, curves in enumerate(zip(self.inner.tolist(), self.outer.tolist(), strict=True)):
             points = enumerate(zip(*curves, strict=True))

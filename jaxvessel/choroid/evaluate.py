@@ -32,6 +32,14 @@ def evaluate_tracings(
     A tracing is a mask, a stack of masks or a CSV of boundaries; its path starts from the table.
     `split` keeps only the rows that have it in their column `split`. Scans that the network was
     trained on are left out, unless it is "train" or "all".
+
+    Example:
+        >>> from jaxvessel import choroid_archive
+        >>> _ = choroid_archive("scans", "choroids", spacing_um=(3.87, 11.5))
+        >>> _ = Path("index.csv").write_text("input,manual1\\neye.png,tracings/eye.png")
+        >>> (row,) = evaluate_tracings("index.csv", "choroids").inputs
+        >>> row["input"], row["dice"] > 0.9
+        ('eye.png', True)
     """
     if not holds_choroids(results):
         raise UsageError(f"{results} was not written by `jaxvessel choroid`")

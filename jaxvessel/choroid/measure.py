@@ -32,10 +32,12 @@ class RegionMeasurer:
 
     @cached_property
     def spacing(self) -> list[float]:
+        """The axial, lateral and between-scan spacing in microns, NaN where unknown."""
         return [value or np.nan for value in self.scan.spacing_um]
 
     @cached_property
     def thickness_px(self) -> np.ndarray:
+        """The thickness along each A-scan in rows, (scans, columns)."""
         return (self.boundaries.outer - self.boundaries.inner).astype(float)
 
     @cached_property

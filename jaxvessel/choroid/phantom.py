@@ -14,7 +14,13 @@ _VESSELS_PER_MM2 = 350
 
 
 class Phantom(NamedTuple):
-    """`pixels` is uint8 (scans, rows, columns); the true boundaries are rows, (scans, columns)."""
+    """`pixels` is uint8 (scans, rows, columns); the true boundaries are rows, (scans, columns).
+
+    Example:
+        >>> phantom = make_phantom(300)
+        >>> round((phantom.outer - phantom.inner).max() * phantom.spacing_um[0])
+        300
+    """
 
     pixels: np.ndarray
     inner: np.ndarray

@@ -12,7 +12,13 @@ _THICKEST_UM = 600  # One scale for every eye, so that maps can be compared
 
 
 def overlay(choroid: Choroid, scan: int = 0) -> np.ndarray:
-    """Draw one B-scan with its boundaries. The inner is red where no outer one can be seen."""
+    """Draw one B-scan with its boundaries. The inner is red where no outer one can be seen.
+
+    Example:
+        >>> from jaxvessel import segment_choroid
+        >>> overlay(segment_choroid("scans/eye.png")).shape
+        (496, 768, 3)
+    """
     picture = cv2.cvtColor(choroid.scan.pixels[scan], cv2.COLOR_GRAY2RGB)
     inner, outer = choroid.boundaries.inner[scan], choroid.boundaries.outer[scan]
     seen = np.isfinite(outer)
@@ -31,7 +37,14 @@ def overlay(choroid: Choroid, scan: int = 0) -> np.ndarray:
 
 
 def thickness_map(choroid: Choroid) -> np.ndarray | None:
-    """Draw a raster's thickness under the ETDRS grid, or return None if it has no spacing."""
+    """Draw a raster's thickness under the ETDRS grid, or return None if it has no spacing.
+
+    Example:
+        >>> from jaxvessel.choroid import make_phantom, segment_choroid
+        >>> raster = make_phantom(shape=(2, 496, 768))
+        >>> thickness_map(segment_choroid(raster.pixels, spacing_um=raster.spacing_um)).shape
+        (600, 690, 3)
+    """
     measurer, grid = choroid.measurer, choroid.measurer.grid
     if grid is None:
         return None

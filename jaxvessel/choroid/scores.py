@@ -20,7 +20,13 @@ _IN_UM = BorderAgreement._fields[2:8] + BorderAgreement._fields[10:]
 
 @dataclass
 class Evaluation:
-    """The scores of a folder, with a row for each of `PAIRS` in each input or traced B-scan."""
+    """The scores of a folder, with a row for each of `PAIRS` in each input or traced B-scan.
+
+    Example:
+        >>> rows = [{"auto_mm3": 11.0, "manual1_mm3": 9.0, "manual2_mm3": 11.0}]
+        >>> Evaluation(volumes=rows).volume_agreement.mravd
+        0.1
+    """
 
     unit: str = "um"
     inputs: list[Row] = field(default_factory=list)

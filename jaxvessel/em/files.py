@@ -34,16 +34,18 @@ def open_volume(
     """Open an HDF5 file, a Zarr store or a TIFF stack without reading its voxels.
 
     Each role is looked for under its own name. A TIFF stack, or a Zarr store that is one
-    array or one OME-Zarr image, is `raw`. For example:
-
-        with open_volume("sample.hdf", {"affinities": "volumes/affs"}) as volume:
-            result = segment_volume(volume, "mean")
+    array or one OME-Zarr image, is `raw`.
 
     Args:
         sources: Other places, by role. Each is a key in the file, `FILE[:KEY]`, `FOLDER/[:KEY]`
             for the file of the same name there, "." for a file's one array, or "none".
         voxel_size: (z, y, x) in nanometres. By default the first that the files record.
         inverted: See `Volume`.
+
+    Example:
+        >>> with open_volume("volumes/cells.h5", {"neurons": "none"}) as volume:
+        ...     volume.shape, list(volume.arrays)
+        ((4, 32, 32), ['boundary', 'fragments'])
     """
     path, sources = Path(path), dict(sources or {})
     name = name or str(path)

@@ -33,7 +33,7 @@ _ARRAYS = {
 
 @dataclass(frozen=True)
 class EmModel:
-    """Everything that `segment_volume` needs.
+    """Holds a merge policy, perhaps a pixel network, and what they expect of a volume.
 
     Attributes:
         policy: How fragments are merged.
@@ -46,6 +46,10 @@ class EmModel:
             where a volume has them.
         voxel_size: That of the training data, which volumes without their own are taken to have.
         membranes: "dark" or "bright", if they were clearly so in the raw training data.
+
+    Example:
+        >>> EmModel(Policy(threshold=0.4, context=True)).needs
+        ('boundary', 'mito')
     """
 
     policy: Policy

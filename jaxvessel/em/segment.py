@@ -25,7 +25,7 @@ from jaxvessel.engine.blocks import Box
 
 
 class Segmentation(NamedTuple):
-    """What one volume becomes.
+    """The labels of one volume, with their counts and scores.
 
     Attributes:
         segments: uint32, in the volume's shape. Labels run from 1 and are unique across
@@ -108,9 +108,14 @@ def rethreshold_volume(
 ) -> Segmentation:
     """Return what `segment_volume` would have at another threshold, from its merge history alone.
 
-    For example, after `jaxvessel em segment a.h5 --model mean -o out`:
 
-        rethreshold_volume("out/history/a.h5.h5", 0.3).segments
+    Example:
+        >>> from jaxvessel.em import open_volume
+        >>> with open_volume("volumes/cells.h5") as volume:
+        ...     segment_volume(volume, "mean", history="history.h5").segment_count
+        4
+        >>> rethreshold_volume("history.h5", 1.0).segment_count
+        1
     """
     with open_history(history, threshold) as (volume, model, histories):
         _check_out(volume, out)

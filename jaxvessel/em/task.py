@@ -182,9 +182,7 @@ def segment_volumes(
 ) -> Summary:
     """Write `segments/NAME.h5`, `history/NAME.h5` and a row of `results.csv` for each volume.
 
-    A run that was stopped goes on at the block where it stopped. For example:
-
-        segment_volumes("volumes/", "out", "mean", voxel_size=(40, 4, 4), format="ome-zarr")
+    A run that was stopped goes on at the block where it stopped.
 
     Args:
         model: A trained model, its file or its shipped name, or "mean".
@@ -197,6 +195,14 @@ def segment_volumes(
         format: "hdf5", or "ome-zarr" for `segments/NAME.ome.zarr`.
         scratch: A folder for the work in progress, which is about as large as the volume.
         options: The other keywords of `run_archive`.
+
+    Example:
+        >>> from jaxvessel.archive import read_results
+        >>> segment_volumes("volumes", "neurons", "mean").done
+        1
+        >>> row = next(read_results("neurons")).row
+        >>> row["fragment_count"], row["segment_count"], row["vi"]
+        (16, 4, 0.0)
     """
     check_format(format)
     require("h5py", "em")
@@ -229,13 +235,18 @@ def rethreshold_volumes(
     format: str = "hdf5",
     **options: Any,
 ) -> Summary:
-    """Write the segments and rows of another threshold from merge histories alone. For example:
-
-        rethreshold_volumes("out/history", "out-0.3", 0.3)
+    """Write the segments and rows of another threshold from merge histories alone.
 
     Args:
         format: As for `segment_volumes`.
         options: The other keywords of `run_archive`.
+
+    Example:
+        >>> from jaxvessel.archive import read_results
+        >>> _ = segment_volumes("volumes", "first", "mean")
+        >>> _ = rethreshold_volumes("first/history", "second", 1.0)
+        >>> next(read_results("second")).row["segment_count"]
+        1
     """
     check_format(format)
     require("h5py", "em")

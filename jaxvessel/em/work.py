@@ -38,6 +38,12 @@ class Work:
         map: A lazy `map` that keeps order, such as `jaxvessel.archive.worker_map` gives.
         new_array: `(name, shape, dtype)` to an array that can be written and read by slices,
             such as an h5py group's `create_dataset`.
+
+    Example:
+        >>> from jaxvessel.em import open_volume, segment_volume
+        >>> with open_volume("volumes/cells.h5") as volume:
+        ...     segment_volume(volume, "mean", work=Work(block=(4, 16, 16))).segment_count
+        4
     """
 
     block: tuple[int, ...] | None = None

@@ -46,6 +46,7 @@ class ModelNetwork:
         self.weights, self._tree = jax.tree.flatten(state)
 
     def function(self, backend: Backend) -> Any:
+        """Return the jitted `(weights, windows, inside) -> probabilities` for a batch."""
         structure, tree = self._structure, self._tree
 
         def predict(weights: list[jax.Array], window: jax.Array, inside: jax.Array) -> jax.Array:
@@ -58,6 +59,7 @@ class ModelNetwork:
         return jax.jit(jax.vmap(predict, in_axes=(None, 0, 0)))
 
     def plan(self, layout: Layout, backend: Backend) -> Plan:
+        """Return the windows, and the outputs' shape and dtype, for images of this layout."""
         shape = (1, *self.grid(layout).window)
         windows = jax.ShapeDtypeStruct((*shape, layout.channels), layout.dtype)
         masks = jax.ShapeDtypeStruct(shape, bool)
@@ -65,14 +67,17 @@ class ModelNetwork:
         return Plan(plan_axes(self.tiling, len(layout.sides)), output.shape[-1:], output.dtype)
 
     def grid(self, layout: Layout) -> Grid:
+        """Return the windows over an image of this layout."""
         return make_grid(layout.sides, plan_axes(self.tiling, len(layout.sides)))
 
     def accelerator_batch(self, window: tuple[int, ...]) -> int:
+        """Return how many windows of these sides an accelerator gets at once."""
         return max(1, self.tiling.batch_px // math.prod(window))
 
     def program(
         self, layout: Layout, grid: Grid, pixels: np.ndarray, inside: Any, backend: Backend
     ) -> tuple[Program, Cutter]:
+        """Return the program for a grid, and the function that cuts a patch's arguments."""
         window = grid.window
         mask = np.ones(pixels.shape[:-1], bool) if inside is None else inside
         program = Program((window, *layout[1:]), lambda: (self.function(backend), self.weights))

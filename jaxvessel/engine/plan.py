@@ -18,6 +18,13 @@ class Plan:
         outputs: The shape of the result for one pixel, usually `(classes,)`.
         dtype: The dtype of the result.
         inexact: Why the result may differ from one call on the whole image; empty if it cannot.
+
+    Example:
+        >>> from flax import nnx
+        >>> from jaxvessel import Engine
+        >>> engine = Engine(nnx.Conv(1, 1, (5, 5), rngs=nnx.Rngs(0)), window_px=64)
+        >>> engine.plan(np.zeros((100, 100, 1), np.float32)).halo_px
+        (2, 2)
     """
 
     axes: tuple[AxisPlan, ...]
@@ -27,18 +34,22 @@ class Plan:
 
     @property
     def window_px(self) -> tuple[int, ...]:
+        """The side of the largest window along each axis."""
         return tuple(max(axis.windows_px) for axis in self.axes)
 
     @property
     def halo_px(self) -> tuple[int, ...]:
+        """How far an output pixel can see along each axis."""
         return tuple(axis.halo_px for axis in self.axes)
 
     @property
     def stride_px(self) -> tuple[int, ...]:
+        """The multiple at which windows start along each axis."""
         return tuple(axis.stride_px for axis in self.axes)
 
     @property
     def blends(self) -> bool:
+        """Whether overlapping windows are cross-faded."""
         return any(axis.blends for axis in self.axes)
 
     def __str__(self) -> str:

@@ -44,6 +44,7 @@ class Scaling:
 
     @property
     def stride_px(self) -> int:
+        """The least growth of the window that adds whole elements to every array."""
         return math.lcm(*(rate.denominator for rates in self.rates for rate in rates.values()))
 
 

@@ -77,7 +77,7 @@ def segment_batch(
 
 @lru_cache(16)
 def _shipped(name: str) -> Model | None:
-    """Calls in a loop would each read and hash the model. Unlike a user's, ours cannot change."""
+    """Return a shipped model, read and hashed once since it cannot change, or else None."""
     return load_model(name) if name in shipped_models() else None
 
 
@@ -103,7 +103,7 @@ def _numbered(
 
 
 def _own_copy(picture: Any) -> Picture:
-    """A generator may fill the same array again before a thread has read it."""
+    """Copy an array, since a generator may fill it again before a thread has read it."""
     if isinstance(picture, str | os.PathLike | bytes):
         return picture
     return picture.copy() if hasattr(picture, "copy") else np.array(picture)

@@ -63,7 +63,7 @@ def _read(content: bytes, folder: str, frame: Frame) -> np.ndarray:
 
 
 def _on_black(pixels: np.ndarray, content: bytes) -> np.ndarray:
-    """A soft eraser leaves pixels their colour and only lowers their opacity."""
+    """Blend a PNG's pixels onto black by their opacity, which is all that a soft eraser lowers."""
     if content.startswith(b"\x89PNG"):
         with PIL.Image.open(BytesIO(content)) as image:
             if image.has_transparency_data and image.mode in ("RGBA", "LA", "P"):

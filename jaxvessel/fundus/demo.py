@@ -9,7 +9,7 @@ from jaxvessel.fundus.task import segment_archive
 
 
 def sample_photograph() -> Path:
-    """The CC0 fundus photograph, by Mikael Häggström, that comes with scikit-image."""
+    """Return the path of scikit-image's CC0 fundus photograph, by Mikael Häggström."""
     return Path(str(files("skimage.data") / "retina.jpg"))
 
 

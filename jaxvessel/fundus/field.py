@@ -114,12 +114,12 @@ def trace_field(pixels: np.ndarray, outline: Outline, box: Box) -> np.ndarray:
 
 
 def field_diameter_px(inside: np.ndarray) -> int:
-    """The longer side of the box around a bool (h, w) field."""
+    """Return the longer side of the box around a bool (h, w) field."""
     return max(cv2.boundingRect(inside.view(np.uint8))[2:])
 
 
 def is_disc(inside: np.ndarray) -> bool:
-    """Whether a field is a camera's round one, perhaps cut by the picture's edges."""
+    """Say whether a bool (h, w) field is a camera's round one, perhaps cut by the edges."""
     points = cv2.findNonZero(inside.view(np.uint8))
     if points is None:
         return False
@@ -135,7 +135,7 @@ def _rectangle(width: int, height: int) -> np.ndarray:
 
 
 def _span(first: int, length: int, small: int, side: int) -> tuple[int, int]:
-    """Start and stop in the picture of a span in its thumbnail, with slack on both ends."""
+    """Return the start and stop in the picture of a span in its thumbnail, with some slack."""
     low, high = (
         (first + 0.5) / small - _SLACK / small,
         (first + length - 0.5) / small + _SLACK / small,
@@ -159,7 +159,7 @@ def _thumbnail(pixels: np.ndarray) -> np.ndarray:
 
 
 def _largest_hull(lit: np.ndarray) -> np.ndarray:
-    """The convex hull of the largest solid region. It spans shadows and leaves out lettering."""
+    """Return the convex hull of the largest solid region: over shadows, and without lettering."""
     side = 2 * round(0.04 * cv2.countNonZero(lit) ** 0.5) + 1
     solid = cv2.morphologyEx(lit, cv2.MORPH_OPEN, _square(side))
     contours, _ = cv2.findContours(solid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)

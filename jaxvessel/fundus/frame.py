@@ -66,7 +66,7 @@ class Frame:
         return max(self.box[2:]) / max(self.inside.shape)
 
     def at_size(self, diameter_px: tuple[int, int]) -> "Frame":
-        """The frame with its longer side brought into this range."""
+        """Return the frame, resized so that its longer side lies in this range."""
         longer = max(self.inside.shape)
         wanted = min(max(longer, diameter_px[0]), diameter_px[1])
         if wanted == longer:
@@ -76,7 +76,7 @@ class Frame:
         return replace(self, pixels=resize(self.pixels, shape), inside=inside)
 
     def take(self, values: np.ndarray) -> np.ndarray:
-        """A (height, width) map of the photograph, averaged onto the frame as float32 (h, w)."""
+        """Average a (height, width) map of the photograph onto the frame, as float32 (h, w)."""
         top, left, height, width = self.box
         part = values[top : top + height, left : left + width].astype(np.float32)
         part = np.pad(part, [(0, height - part.shape[0]), (0, width - part.shape[1])], "edge")
@@ -84,19 +84,19 @@ class Frame:
         return cv2.resize(part, self.inside.shape[::-1], interpolation=method)
 
     def restore(self, values: np.ndarray) -> np.ndarray:
-        """A (h, w) map of the frame as float32 at the photograph's size, zero outside the field."""
+        """Enlarge a (h, w) map of the frame to float32 (height, width), zero outside the field."""
         out = np.zeros(self.shape, np.float32)
         enlarge(np.ascontiguousarray(values, np.float32), self.box, out)
         return out if self.supplied is None else out * self.supplied
 
     def restore_mask(self, values: np.ndarray, level: float = 0.5) -> np.ndarray:
-        """`restore(values) >= level` for a level above zero, many times as fast."""
+        """Return `restore(values) >= level` for a level above zero, many times as fast."""
         return draw(self.restore_runs(values, level), self.shape).view(bool)
 
     def restore_runs(
         self, values: np.ndarray, level: float = 0.5, labels: np.ndarray | None = None
     ) -> np.ndarray:
-        """`restore_mask` as runs, which is all that a PNG needs.
+        """Return `restore_mask` as int32 (n, 4) runs, which is all that a PNG needs.
 
         With uint8 (h, w) `labels`, each pixel of the mask has the value of the nearest of them.
         """
@@ -109,7 +109,7 @@ class Frame:
         return runs
 
     def restore_field(self, level: float = 0.0) -> np.ndarray:
-        """The field of view at the photograph's size.
+        """Return the field of view as bool (height, width), at the photograph's size.
 
         At level 0 it holds every pixel that `restore` can fill, and at 0.5 it has its true area.
         """

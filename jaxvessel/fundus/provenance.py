@@ -171,6 +171,7 @@ class TrainingSet:
         return {name for name in self.fingerprints if name in found or name.casefold() in names}
 
     def to_json(self) -> dict[str, Any]:
+        """Return the set as a model file or an output folder records it."""
         return {"fingerprints": dict(self.fingerprints), "complete": self.complete}
 
     @cached_property

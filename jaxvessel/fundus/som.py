@@ -93,7 +93,7 @@ def _cut_rule(name: str) -> Any:
 
 
 def _line_response(green: np.ndarray, inside: np.ndarray, settings: Any) -> np.ndarray:
-    """uint8 (h, w), high where a pixel lies on a thin dark line."""
+    """Return uint8 (h, w) that is high where a pixel lies on a thin dark line."""
     core = cv2.erode(inside.view(np.uint8), np.ones((5, 5), np.uint8), borderValue=0)
     grey = cv2.createCLAHE(settings.clip, (8, 8)).apply(_fill_outside(green * core, core))
     grey = cv2.medianBlur(grey, 3)
@@ -112,7 +112,7 @@ def _line_response(green: np.ndarray, inside: np.ndarray, settings: Any) -> np.n
 
 @partial(jax.jit, static_argnames=("nodes", "last_reach"))
 def fit_map(counts: jax.Array, *, nodes: int, last_reach: float) -> jax.Array:
-    """The weights (nodes,) of a one-dimensional map, batch-trained on a histogram (levels,).
+    """Fit a one-dimensional map to a histogram (levels,), and return its weights (nodes,).
 
     Nodes start at quantiles, so no seed is involved, and the cost is the same for any image.
     """
@@ -132,7 +132,7 @@ def fit_map(counts: jax.Array, *, nodes: int, last_reach: float) -> jax.Array:
 
 @cache
 def _line(length_px: int, angle: float) -> np.ndarray:
-    """A structuring element: the pixels of a line through the centre of a square."""
+    """Return a structuring element: the pixels of a line through the centre of a square."""
     half = length_px // 2
     direction = np.array([np.sin(angle), np.cos(angle)])
     step = direction / np.abs(direction).max()

@@ -47,7 +47,13 @@ _SIGNATURES = {
 
 @dataclass(frozen=True)
 class Image:
-    """One upright picture, with what its file says of it."""
+    """One upright picture, with what its file says of it.
+
+    Example:
+        >>> image = read_image("photos/left.jpg", min_side_px=300)
+        >>> image.shape, image.pixels.shape
+        ((600, 600), (300, 300, 3))
+    """
 
     pixels: np.ndarray  # uint8 (h, w, 3) RGB or (h, w, 1) grey
     shape: tuple[int, int]  # (height, width) at full size; see `min_side_px`
@@ -59,7 +65,13 @@ class Image:
 
 @dataclass(frozen=True)
 class Stack:
-    """All the upright frames of one file, on one grey scale, with what the file says of them."""
+    """All the upright frames of one file, on one grey scale, with what the file says of them.
+
+    Example:
+        >>> stack = read_stack("scans/eye.png")
+        >>> stack.pixels.shape, stack.spacing_um
+        ((1, 496, 768, 1), None)
+    """
 
     pixels: np.ndarray  # uint8 (frames, h, w, 3 or 1)
     spacing_um: tuple[float, float] | None = None  # (between rows, between columns)

@@ -56,6 +56,10 @@ class Ranking:
     A pixel is marked when its probability is at least the threshold. A sum with over half a million
     distinct probabilities has them rounded down to about five significant digits, so that its size
     is bounded however many images it holds. That moves an AUC by about 0.00001 at most.
+
+    Example:
+        >>> ranking(np.array([0.4, 0.9, 0.1, 0.6]), np.array([True, True, False, False])).at(0.5)
+        Confusion(tp=1, fp=1, fn=1, tn=1)
     """
 
     positives: _Counts

@@ -7,10 +7,12 @@ import numpy as np
 
 
 def ratio(numerator: float, denominator: float) -> float:
+    """Divide, with NaN for a denominator of 0."""
     return numerator / denominator if denominator else math.nan
 
 
 def check_masks(like: np.ndarray, *masks: np.ndarray | None) -> None:
+    """Raise `ValueError` unless each mask that is given is bool, with the shape of `like`."""
     for mask in masks:
         if mask is not None and (mask.dtype != bool or mask.shape != like.shape):
             raise ValueError(f"expected a bool mask {like.shape}, found {mask.dtype} {mask.shape}")
@@ -18,7 +20,12 @@ def check_masks(like: np.ndarray, *masks: np.ndarray | None) -> None:
 
 @dataclass(frozen=True)
 class Confusion:
-    """Counts of true and false, positive and negative pixels."""
+    """Counts of true and false, positive and negative pixels.
+
+    Example:
+        >>> (Confusion(tp=2, fp=1) + Confusion(tp=1, fn=1)).dice
+        0.75
+    """
 
     tp: int = 0
     fp: int = 0
@@ -30,26 +37,32 @@ class Confusion:
 
     @property
     def total(self) -> int:
+        """The number of pixels that were counted."""
         return self.tp + self.fp + self.fn + self.tn
 
     @property
     def dice(self) -> float:
+        """The Dice score, or F1: 2 TP / (2 TP + FP + FN)."""
         return ratio(2 * self.tp, 2 * self.tp + self.fp + self.fn)
 
     @property
     def accuracy(self) -> float:
+        """The share of all pixels that are right."""
         return ratio(self.tp + self.tn, self.total)
 
     @property
     def sensitivity(self) -> float:
+        """The share of true pixels that are marked."""
         return ratio(self.tp, self.tp + self.fn)
 
     @property
     def specificity(self) -> float:
+        """The share of false pixels that are not marked."""
         return ratio(self.tn, self.tn + self.fp)
 
     @property
     def balanced_accuracy(self) -> float:
+        """The mean of sensitivity and specificity."""
         return (self.sensitivity + self.specificity) / 2
 
     @property
@@ -78,7 +91,12 @@ def confusion(mask: np.ndarray, truth: np.ndarray, inside: np.ndarray | None = N
 
 @dataclass(frozen=True)
 class Centrelines:
-    """Skeleton pixels of a mask and of the truth, and how many of each lie within the other."""
+    """Skeleton pixels of a mask and of the truth, and how many of each lie within the other.
+
+    Example:
+        >>> round(Centrelines(marked=10, marked_in_truth=10, true=20, true_in_mask=10).cl_dice, 3)
+        0.667
+    """
 
     marked: int = 0
     marked_in_truth: int = 0

@@ -17,6 +17,10 @@ class Repeatability(NamedTuple):
         icc_low, icc_high: Its 95% confidence interval, from the F distribution.
         within_sd: The pooled standard deviation within a subject.
         cv: The pooled coefficient of variation within a subject, if all values are positive.
+
+    Example:
+        >>> repeatability([9, 11, 20], [0, 0, 1])  # one subject is measured twice
+        Repeatability(subjects=1, values=2, icc=nan, ..., within_sd=1.414..., cv=0.1414...)
     """
 
     subjects: int

@@ -33,6 +33,11 @@ class Model:
         about: What it finds (`target`), and what it was trained on and how.
         calibration: Arrays by name with which a U-Net runs in int8, from `training.calibrate`.
             Without them, or if the weights have changed since, it runs in floating point.
+
+    Example:
+        >>> model = load_model("default")
+        >>> model.about["target"], replace(model, threshold=0.9).checksum == model.checksum
+        ('vessels', False)
     """
 
     architecture: dict[str, Any]
@@ -43,6 +48,7 @@ class Model:
     calibration: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     def to_bytes(self) -> bytes:
+        """Return the content of the model's file."""
         record = {key: getattr(self, key) for key in _RECORD} | {"format": FORMAT_VERSION}
         arrays = self.weights | {_CALIBRATION + name: a for name, a in self.calibration.items()}
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}

@@ -103,7 +103,7 @@ class PatchNetwork(nnx.Module):
         self.tiling = Tiling((window_px,), halo_px, trims=True, batch_px=batch_px)
 
     def __call__(self, patch: Array, dtype: str = "float32", key: Array | None = None) -> Array:
-        """A patch (patch_px, patch_px, 3) to float32 logits (output_px, output_px).
+        """Return float32 logits (output_px, output_px) for a patch (patch_px, patch_px, 3).
 
         Dropout is on if a `key` is given.
         """
@@ -208,7 +208,7 @@ class PatchNetwork(nnx.Module):
 
 
 def contrast_normalised(patch: Array) -> Array:
-    """Global contrast normalisation: each channel of a float patch to mean 0 and spread 1."""
+    """Bring each channel of a float patch (side, side, 3) to mean 0 and spread 1."""
     centred = patch - patch.mean((0, 1), keepdims=True)
     return centred * lax.rsqrt((centred**2).mean((0, 1), keepdims=True) + _GCN_FLOOR**2)
 
@@ -216,7 +216,7 @@ def contrast_normalised(patch: Array) -> Array:
 def _where_wanted(
     function: Callable[[Array, Array], Array], wanted: Array, backend: Backend
 ) -> Array:
-    """`function(row, column)` for the `wanted` (n, n) places, in as few chunks as hold them.
+    """Compute `function(row, column)` at the `wanted` (n, n) places, in chunks of one size.
 
     Returns (n, n, *result). The other places hold anything finite.
     """

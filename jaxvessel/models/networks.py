@@ -23,7 +23,7 @@ _CLASSES = {
 
 
 def new_network(architecture: dict[str, Any], seed: int = 0) -> Any:
-    """A network with random weights."""
+    """Build the network of an architecture, with random weights."""
     # Compiled as one program: op by op, every shape of weight would compile on its own. The
     # "rbg" generator compiles several times as fast as the default one.
     return nnx.jit(lambda: _build(architecture, nnx.Rngs(jax.random.key(seed, impl="rbg"))))()
@@ -51,6 +51,7 @@ def load_network(model: Model, backend: Backend | None = None) -> Any:
 
 
 def weights_of(network: nnx.Module) -> dict[str, np.ndarray]:
+    """Return a copy of each of a network's arrays, by its dotted path."""
     return {name: np.array(value.get_value()) for name, value in _variables(network).items()}
 
 

@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 
 def _layer(shape: tuple[int, ...], gain: float, rngs: nnx.Rngs) -> Layer:
-    """He's initial values, scaled by `gain`."""
+    """Make a layer with He's initial values, scaled by `gain`."""
     spread = gain * math.sqrt(2 / math.prod(shape[:-1]))
     return Layer(spread * jax.random.normal(rngs.params(), shape))
 
@@ -136,7 +136,7 @@ class UNet(nnx.Module):
         return found
 
     def __call__(self, image: Array, inside: Array, dtype: str = "float32") -> Array:
-        """float32 logits. `inside` is bool `(*sides,)`; pixels outside it are never looked at."""
+        """Return float32 logits. Pixels outside the bool `(*sides,)` mask are never looked at."""
         kernels = self.kernels_for(Backend(jax.default_backend(), dtype))
         return self._logits(self.normalise(image, inside, kernels).astype(dtype), inside, kernels)
 
@@ -217,5 +217,5 @@ def average_mirrors(view: Callable[[tuple[int, ...]], Array], passes: int) -> Ar
 
 
 def contrast_kernels(image: Array, kernels: Implementation) -> Implementation:
-    """The kernel for local contrast takes only uint8 RGB."""
+    """Return the implementation of local contrast for an image. Ours takes only uint8 RGB."""
     return kernels if image.dtype == jnp.uint8 and image.shape[-1] == 3 else "xla"

@@ -60,6 +60,14 @@ def fit(
 
     Returns:
         At each validation, the `step`, the mean `loss` since the last one, and the scores.
+
+    Example:
+        >>> line, x = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), np.float32([[-1], [1]])
+        >>> def draw(data, key): return jax.random.choice(key, data, (8,))
+        >>> def loss(network, batch): return ((network(batch) - 3 * batch) ** 2).mean()
+        >>> _ = fit(line, draw, loss, x, optimizer=optax.sgd(0.2), steps=40, progress=False)
+        >>> round(line.kernel[...].item(), 2)
+        3.0
     """
     if steps < 1:
         raise UsageError(f"training needs at least 1 step, not {steps}")

@@ -7,14 +7,30 @@ import optax
 
 
 def training_dtype() -> str:
-    """The dtype for activations. Weights are always float32."""
+    """Return the dtype for activations: float32 on a CPU, and bfloat16 on an accelerator.
+
+    Weights are always float32.
+
+    Example:
+        >>> training_dtype() == ("float32" if jax.default_backend() == "cpu" else "bfloat16")
+        True
+    """
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
 def muon(learning_rate: float, steps: int, weight_decay: float = 0.05) -> Any:
-    """Muon for kernels and Adam for the rest, with a short warm-up and a linear fall to zero.
+    """Return an optax optimiser: Muon for kernels, and Adam for the rest.
+
+    The learning rate warms up, and then falls linearly to zero over `steps`.
 
     The learning rate is on AdamW's scale.
+
+    Example:
+        >>> import numpy as np
+        >>> optimizer, biases = muon(0.01, steps=5), [np.zeros(1, np.float32)]
+        >>> (step,), _ = jax.jit(optimizer.update)([biases[0] + 1], optimizer.init(biases), biases)
+        >>> step.item() < 0  # against the gradient
+        True
     """
     warm_up = max(1, min(200, steps // 10))
     schedule = optax.join_schedules(

@@ -14,7 +14,7 @@ from jaxvessel.archive.execute.worker import Handler, Worker
 
 
 class Connection(Protocol):
-    """The way to one `Worker`."""
+    """Calls a method of one `Worker` by its name, wherever that runs, and can kill it."""
 
     def __call__(self, method: str, *arguments: Any) -> Future[Any]: ...
     def kill(self) -> None: ...
@@ -35,13 +35,16 @@ class Backend:
         return handler if self.in_process else cloudpickle.dumps(handler)
 
     def nodes(self) -> Collection[str]:
+        """Return the names of the nodes that are alive."""
         return {slot.node for slot in self._slots}
 
     def free_slots(self, taken: Sequence[Slot], avoid: Collection[str]) -> list[Slot]:
+        """Return the slots in which more workers could start, except on the nodes to `avoid`."""
         free = Counter(self._slots) - Counter(taken)
         return [slot for slot in free.elements() if slot.node not in avoid]
 
     def connect(self, slot: Slot) -> Connection:
+        """Start a worker in a slot, and return the connection to it."""
         return _InProcess() if self.in_process else _Child(slot)
 
     def ask_for_cores(self, cores: int, taken: Sequence[Slot] = ()) -> None:

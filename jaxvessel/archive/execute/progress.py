@@ -23,10 +23,12 @@ class Progress:
         self._bar: Any = None
 
     def add_failure(self, name: str, reason: str) -> None:
+        """Count a failed input, and keep the first few with their reasons."""
         self.failed += 1
         self.first_failures += [(name, reason)][: _FAILURES_SHOWN - len(self.first_failures)]
 
     def tick(self) -> None:
+        """Update the bar, or log a line if one is due."""
         count, now = self.done + self.failed, time.monotonic()
         if not self._show or not count:
             return

@@ -40,6 +40,7 @@ class Workload:
 
     @property
     def ahead(self) -> int:
+        """How many jobs it should hold beyond those that it is computing."""
         # Rounded up, so that reading overlaps with computing, unless a job takes over 5 s.
         return min(int(self.per_second * _AHEAD_S + 0.9), _MAX_AHEAD)
 
@@ -50,6 +51,7 @@ class Workload:
 
     @property
     def broken(self) -> bool:
+        """Whether it failed its trial, and so has a fault of its own."""
         return bool(self.trial_error) and TRIAL not in self.held
 
 
@@ -81,6 +83,7 @@ class Schedule:
         self._finished: list[Finished] = []
 
     def add(self, job: Any) -> None:
+        """Queue one more job."""
         self._pending.append(job)
         self.left += 1
 

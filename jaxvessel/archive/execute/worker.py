@@ -59,7 +59,10 @@ class Handler(ABC):
 
 
 class Worker:
-    """Errors are returned, not raised, so that a call that fails always means a death."""
+    """Does jobs on its own threads, and hands back their outcomes.
+
+    Errors are returned, not raised, so that a call that fails always means a death.
+    """
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Hashable, Any] | None] = SimpleQueue()
@@ -166,6 +169,7 @@ class Worker:
             self._free_cores.put(None)
 
     def _classify(self, name: Hashable, error: Exception) -> tuple[Fault, str]:
+        """Return whose fault an error is, and its text."""
         described = f"{type(error).__name__}: {error}".removesuffix(": ")
         if is_shortage(error):
             return "shortage", described

@@ -32,6 +32,8 @@ class Saved(NamedTuple):
 
 
 class State(Enum):
+    """What has become of an output file since it was written."""
+
     MISSING = auto()
     OURS = auto()
     EDITED = auto()

@@ -36,7 +36,7 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class JournalRecord(NamedTuple):
-    """How one input went."""
+    """One input's outcome: its row and files, or the reason why it failed."""
 
     entry: Any  # an `Entry`, or the lists that JSON makes of one
     origin: str
@@ -73,6 +73,7 @@ def sources_mark(locations: Sequence[str]) -> str:
 
 
 def journal_folder(record: Mapping[str, Any]) -> str:
+    """Return the path of the journal below an output folder, given its `run.json`."""
     return f"{storage.STATE}/journal-{record['id']}"
 
 
@@ -100,6 +101,7 @@ class Writer:
         self._file = None if folder.remote else open(folder.path(first), "ab", buffering=0)  # noqa: SIM115
 
     def append(self, lines: bytes) -> None:
+        """Add whole lines. In a remote folder they wait for `flush`."""
         if self._file is None:
             self._waiting += [lines] if lines else []
             return
@@ -110,12 +112,12 @@ class Writer:
             raise self._folder.cannot_write(error) from error
 
     def note_start(self, name: str) -> None:
-        """If the process now dies, the next run knows which inputs to be wary of."""
+        """Record that an input is under way, so that after a crash the next run does it alone."""
         if self._file is not None:
             self.append(sealed("started", name))
 
     def flush(self, now: bool = False) -> bool:
-        """An object cannot be appended to, so lines go up in parts. Says whether one did."""
+        """Upload the waiting lines as a new part if one is due, and say whether it was."""
         if not self._waiting or not (now or time.monotonic() > self._flushed + _REMOTE_FLUSH_S):
             return False
         count, self._parts = len(self._waiting), self._parts + 1
@@ -129,6 +131,7 @@ class Writer:
         return True
 
     def close(self, done: bool) -> None:
+        """Mark the run as ended. It is `done` if it left no input half written."""
         if self._file is not None:
             self._file.close()
         self.flush(now=True)
@@ -181,6 +184,7 @@ class Index:
             raise OSError(f"cannot keep an index in TMPDIR: {error}") from error
 
     def others_have_ended(self) -> bool:
+        """Say whether a run or shard has ended since the last `refresh`."""
         names = self._folder.names(self._below)
         return any(name.endswith((".end", ".done")) for name in set(names) - self._ended)
 
@@ -189,13 +193,16 @@ class Index:
         return self._value("count(*)", "1")
 
     def knows(self, name: str) -> bool:
+        """Say whether the journal has any line for this name."""
         return bool(self._value("1", "name = ?", name))
 
     def named(self, name: str) -> JournalRecord | None:
+        """Return the latest outcome of the input with this name, or None."""
         line = self._value("line", "name = ?", name)
         return line and JournalRecord.parse(line)
 
     def name_at(self, origin: str) -> str | None:
+        """Return the name of the input with this `Entry.origin`, or None."""
         return self._value("name", "origin = ?", origin)
 
     def last_success(self, name: str) -> bytes | None:

@@ -30,6 +30,11 @@ class Result(NamedTuple):
 
     `row` has the task's columns, None where empty, and `fields` the list's. `files` are paths
     below the output folder. `input` reads the source again, from where it last was.
+
+    Example:
+        >>> result = next(read_results("results"))
+        >>> result.name, result.row["width_px"], sorted(result.files)
+        ('left.jpg', 600, ['fov/left.jpg.png', 'masks/left.jpg.png'])
     """
 
     name: str

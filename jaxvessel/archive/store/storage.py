@@ -37,6 +37,7 @@ class Status(NamedTuple):
 
 
 def is_url(location: str) -> bool:
+    """Say whether a location is an fsspec URL, and not a local path."""
     return _URL.match(location) is not None
 
 
@@ -47,7 +48,7 @@ def locate(path: str | os.PathLike[str]) -> str:
 
 
 def locate_input(path: str | os.PathLike[str]) -> str:
-    """Like `locate`, but a link to a file keeps its own name, as git-annex and DVC need."""
+    """Return an input's location. A link to a file keeps its name, as git-annex and DVC need."""
     location = locate(path)
     if is_url(location) or Path(location).is_dir():
         return location
@@ -84,6 +85,7 @@ def _reaching(url: str) -> Iterator[None]:
 
 
 def open_file(location: str, block_bytes: int = 2**20) -> IO[bytes]:
+    """Open a path or URL for reading. A remote file is fetched `block_bytes` at a time."""
     if not is_url(location):
         return open(location, "rb")
     fs, path = filesystem(location)
@@ -92,6 +94,7 @@ def open_file(location: str, block_bytes: int = 2**20) -> IO[bytes]:
 
 
 def read_file(location: str, start: int = 0, size: int | None = None) -> bytes:
+    """Return a file's bytes from `start`: `size` of them, or else all."""
     if is_url(location):
         fs, path = filesystem(location)
         if size == 0:
@@ -105,6 +108,7 @@ def read_file(location: str, start: int = 0, size: int | None = None) -> bytes:
 
 
 def status(location: str) -> Status:
+    """Return the status of a path or URL, or raise an `OSError`."""
     if is_url(location):
         fs, path = filesystem(location)
         with _reaching(location):
@@ -115,6 +119,7 @@ def status(location: str) -> Status:
 
 
 def exists(location: str) -> bool:
+    """Say whether there is a file or a folder at a path or URL."""
     try:
         status(location)
     except (FileNotFoundError, NotADirectoryError):
@@ -148,6 +153,7 @@ class Folder:
         self.scratch = f"{location}/{STATE}/scratch/{run}"
 
     def path(self, name: str) -> str:
+        """Return the location of a name below the folder, and refuse one that leads out of it."""
         if name.startswith("/") or (".." in name and ".." in name.split("/")):
             raise UsageError(f"{name!r} would lie outside the output folder")
         return f"{self.location}/{name}"
@@ -202,6 +208,7 @@ class Folder:
                 time.sleep(wait_s)
 
     def move(self, name: str, new_name: str) -> None:
+        """Rename a file within the folder."""
         if self.remote:
             fs, path = self._remote_target(new_name)
             _rename(fs, filesystem(self.path(name))[1], path)
@@ -214,6 +221,7 @@ class Folder:
         return f"{self.scratch}/{_PROCESS}-{os.getpid()}-{next(_temporary_numbers)}"
 
     def remove(self, name: str) -> None:
+        """Delete a file, if it is there."""
         with suppress(FileNotFoundError):
             if self.remote:
                 fs, path = filesystem(self.path(name))
@@ -244,6 +252,7 @@ class Folder:
         return dict(remote_files(self.location)).get if self.remote else self.status
 
     def cannot_write(self, error: BaseException) -> UsageError:
+        """Return the error that stops a run after a failed write."""
         cause = getattr(error, "strerror", None) or error
         return UsageError(
             f"cannot write to {hide_secrets(self.location)}: {cause}. What is finished is kept; "

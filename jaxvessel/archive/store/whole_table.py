@@ -29,7 +29,8 @@ def read_table(out: str | os.PathLike[str]) -> "pyarrow.Table":
     table is made from the journal, which takes longer.
 
     Example:
-        frame = read_table("out").to_pandas()
+        >>> read_table("results").select(["input", "status"]).to_pydict()
+        {'input': ['left.jpg', 'right.jpg'], 'status': ['ok', 'ok']}
     """
     import pyarrow.parquet
 
@@ -51,7 +52,7 @@ def read_table(out: str | os.PathLike[str]) -> "pyarrow.Table":
 
 
 def _ended_in_format_1(folder: Folder, record: dict[str, Any]) -> bool:
-    """Format 1 left no marker, but every run that ended wrote the tables last."""
+    """Say whether the tables of format 1, which has no marker, are newer than its journal."""
     if record["jaxvessel_format"] > 1 or folder.remote:
         return False
     paths = sorted(Path(folder.path(journal_folder(record))).iterdir())
@@ -66,7 +67,12 @@ def note_listed(folder: Folder, below: str, sources: str, names: Iterable[str]) 
 
 
 def not_done(out: str | os.PathLike[str], done: Iterable[str]) -> list[str]:
-    """Return the names of the inputs that runs were given, except those in `done`, sorted."""
+    """Return the names of the inputs that runs were given, except those in `done`, sorted.
+
+    Example:
+        >>> not_done("results", ["left.jpg"])
+        ['right.jpg']
+    """
     folder, below = Folder(storage.locate(out)), journal_folder(read_record(out))
     listed: set[str] = set()
     for name in folder.names(below):

@@ -135,7 +135,7 @@ def _sample(pixels: Array, index: Array, z: Array, x: Array) -> Array:
 
 
 def _detachment(draws: Draws, across: Array) -> Array:
-    """Microns by which drusen or a detachment lift each column. Most crops have none."""
+    """Return the microns (COLUMNS,) by which drusen or fluid lift each column; mostly 0."""
     lift = jnp.zeros(COLUMNS)
     for _ in range(3):
         radius = draws.factor(2.5, 40)
@@ -173,7 +173,7 @@ def _degrade(draws: Draws, image: Array, depth: Array, across: Array, noise: Arr
 
 
 def _targets(labels: Labels, rows: tuple[Array, ...], level: Array) -> tuple[Array, Array]:
-    """The network's targets for the three boundaries at `rows`, and where each is known."""
+    """Return the targets for the three boundaries at `rows`, and where each is known."""
     down = jnp.arange(ROWS, dtype=jnp.float32)[:, None]
     maps = [
         jnp.exp(-0.5 * jnp.clip((down - row[None]) / sd, -7, 7) ** 2) / (sd * math.sqrt(math.tau))

@@ -83,7 +83,7 @@ def _draw_batch(data: tuple[Example, jax.Array], key: jax.Array, *, size: int) -
 
 
 def _loss(network: Any, batch: Crop) -> jax.Array:
-    """Cross-entropy, summed down each column and averaged over the columns."""
+    """Return the cross-entropy, summed down each column and averaged over the columns."""
     logits = jax.vmap(lambda *x: network(*x, training_dtype()))(batch.image, batch.inside)
     errors = optax.sigmoid_binary_cross_entropy(logits, batch.targets) * batch.inside[..., None]
     return jnp.mean((errors.sum(1) * batch.known) @ _LOSS_WEIGHTS)

@@ -50,7 +50,11 @@ def train_choroid(
     The index has the columns `image` and `choroid` (a tracing), and perhaps `axial_um`,
     `lateral_um`, `subject`, `dataset` and `split`. Or it is a folder of pictures, and `labels`
     a folder of masks that are named after them. Whole subjects are held back for validation.
-    For example: `train_choroid("tracings.csv", "mine.safetensors", start_from="choroid")`.
+
+    Example:
+        >>> brief = {"start_from": "choroid", "steps": 1, "batch_size": 1, "progress": False}
+        >>> train_choroid("scans", "mine.safetensors", labels="tracings", **brief).about["b_scans"]
+        1
     """
     from jaxvessel.choroid.locate import locate  # These need JAX.
     from jaxvessel.choroid.training.examples import examples_from_tracing

@@ -56,10 +56,7 @@ def train_model(
 
     If they bring `affinities` or `boundary`, only the policy is trained, on that and on `raw` and
     `mito` where all have them. Otherwise a network is trained on `raw` first. Volumes without
-    `fragments` get watershed ones. For example:
-
-        with open_volume("train.h5") as volume:
-            train_model(volume).save("model.safetensors")
+    `fragments` get watershed ones.
 
     Args:
         axes: 2 to treat each section on its own.
@@ -75,6 +72,13 @@ def train_model(
         pixel_volumes: Train the network on these alone, and keep `volumes` for the policy.
         checkpoints: A folder in which the networks' training is saved, and from which it resumes.
         steps, isotropic, crops, shape: For the networks; see `Recipe` in network.py.
+
+    Example:
+        >>> from jaxvessel.em import open_volume, segment_volume
+        >>> with open_volume("volumes/cells.h5") as volume:
+        ...     model = train_model(volume, epochs=1, threshold=0.5)
+        ...     segment_volume(volume, model).scores.vi
+        0.0
     """
     given, for_pixels = as_volumes(volumes), as_volumes(pixel_volumes)
     if not given or axes not in (2, 3) or epochs < 0 or not 0 <= seed < 2**32:

@@ -49,6 +49,7 @@ class Variant:
 
     @property
     def architecture(self) -> dict[str, Any]:
+        """The network's arguments, as a model file records them."""
         return {
             "name": "liskowski",
             "layers": list(self.layers),

@@ -27,7 +27,7 @@ class _Gaps(NamedTuple):
 
 
 def classify(graph: Graph, soft: np.ndarray, evidence: np.ndarray) -> np.ndarray:
-    """uint8 (h, w) of `ARTERY`, `VEIN` or both, meaningful on and beside the vessels.
+    """Label the pixels on and beside vessels as `ARTERY`, `VEIN` or both, in uint8 (h, w).
 
     `graph` is that of `soft`. `evidence` is the network's float32 (h, w, 2) for artery and vein.
     """
@@ -78,7 +78,7 @@ def classify(graph: Graph, soft: np.ndarray, evidence: np.ndarray) -> np.ndarray
 
 
 def confidence(graphs: Mapping[str, Graph], av: np.ndarray, disc: Disc) -> float | None:
-    """The network's mean belief in the class that zone B's vessels were given, by their area.
+    """Return the mean probability of the class that zone B's vessels were given, by area.
 
     `av` is its float32 (h, w, 2). One wide vein that passes for an artery can move AVR by 0.3.
     """
@@ -100,7 +100,7 @@ def _log_odds(evidence: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def _gaps(graph: Graph, soft: np.ndarray) -> _Gaps:
-    """For each segment that enters a junction, the nearest that leaves straight ahead of it."""
+    """Pair each segment that enters a junction with the nearest that leaves straight ahead."""
     first, last = (graph.runs(graph.clear) - np.array([0, 1])).T
     tips = np.concatenate([first, last])
     behind = np.concatenate([np.minimum(first + 8, last), np.maximum(last - 8, first)])

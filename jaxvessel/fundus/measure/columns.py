@@ -41,11 +41,13 @@ class Quantity:
     unit: str = "ratio"  # of a quantity without length
 
     def name(self, length_unit: str = "px") -> str:
+        """Return the column's name, with its unit of length if it has one."""
         if not self.power:
             return self.stem
         return f"{self.stem}_{_UNITS[self.power][0].format(length_unit)}"
 
     def columns(self) -> list[Column]:
+        """Return its one column, or its two for pixels and microns."""
         if not self.power:
             kind = {"count": int, "text": str}.get(self.unit, float)
             return [Column(self.stem, kind, "" if kind is str else self.unit, self.definition)]
@@ -55,6 +57,7 @@ class Quantity:
 
 @cache
 def stem(*parts: str) -> str:
+    """Join the parts of a column's name, leaving out empty ones."""
     return "_".join(part for part in parts if part)
 
 

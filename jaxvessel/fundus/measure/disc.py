@@ -15,6 +15,8 @@ _RIVAL = 0.6  # a second region with this share of the best one's evidence makes
 
 @dataclass(frozen=True)
 class Disc:
+    """A convex region such as the optic disc or its cup, with its centroid, in pixels."""
+
     row: float
     col: float
     radius: float  # of the circle with the same area
@@ -25,6 +27,7 @@ class Disc:
         return np.sqrt((rows - self.row) ** 2 + (cols - self.col) ** 2)
 
     def mask(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Return the region as a bool array of this shape."""
         return cv2.fillConvexPoly(np.zeros(shape, np.uint8), self.outline, (1,)).view(bool)
 
     def moved(self, rows: int, cols: int) -> "Disc":
@@ -39,7 +42,7 @@ class Disc:
 
 
 def find_disc(soft: np.ndarray, field_px: float) -> Disc | str:
-    """The disc in a uint8 (h, w) map that is above 127 on it, or the reason why there is none.
+    """Return the disc in a uint8 (h, w) map that is above 127 on it, or why there is none.
 
     It is the convex hull of the best region, because vessels cut notches into a disc's mask.
     """

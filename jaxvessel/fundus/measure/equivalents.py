@@ -96,7 +96,7 @@ def equivalents(retina: Retina) -> tuple[Row, list[str], list[Trunk]]:
 def _widest(
     retina: Retina, kind: str, trunks: Trunks, crossings: Crossings, radii: np.ndarray, count: int
 ) -> list[Trunk]:
-    """The vessels that were chosen on the middle one of the circles."""
+    """Return the `count` widest trunks on the middle one of the circles that were used."""
     circles = crossings.innermost(count)
     widths, found = circles[len(circles) // 2], []
     for rank, trunk in enumerate(np.argsort(-widths)[:count]):

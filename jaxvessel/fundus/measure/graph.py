@@ -24,7 +24,7 @@ LEVEL = 127.5  # where the edge lies in a soft map
 
 
 def unit_px(field_px: float) -> float:
-    """The unit of length, which stops shrinking where pixels become too coarse for it."""
+    """Return the graph's unit of length: 1/1024 of the field, but at least half a pixel."""
     return max(field_px / UNITS_PER_FIELD, 0.5)
 
 
@@ -37,7 +37,7 @@ def soften(probability: np.ndarray, threshold: float) -> np.ndarray:
 
 
 def look_up(image: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The pixels of an (h, w, ...) image that are nearest to (..., 2) points."""
+    """Return the pixels of an (h, w, ...) image that are nearest to (..., 2) points."""
     flat = centrelines.nearest_pixels(points.reshape(-1, 2), *image.shape[:2])
     return image.reshape(-1, *image.shape[2:]).take(flat.reshape(points.shape[:-1]), axis=0)
 
@@ -98,12 +98,12 @@ class Graph:
         return np.add.reduceat(values, self.starts[:-1], dtype=float)
 
     def mean_widths(self) -> np.ndarray:
-        """(segments,), NaN for one without any width."""
+        """Return each segment's mean width, (segments,), or NaN if it has none."""
         counts = self.sums(self.has_width)
         return self.sums(self.widths_or_zero) / np.where(counts, counts, np.nan)
 
     def runs(self, where: np.ndarray) -> np.ndarray:
-        """(runs, 2): start and stop of each stretch of one segment on which (n,) `where` holds."""
+        """Return the start and stop, (runs, 2), of each part of a segment where (n,) is true."""
         return centrelines.stretches(where, self.starts)
 
 
@@ -139,7 +139,7 @@ def _erase_spurs(bits: np.ndarray, soft: np.ndarray, unit: float) -> None:
 
 
 def build_graph(soft: np.ndarray, unit: float) -> Graph:
-    """The graph of a uint8 (h, w) map in which vessels lie above `LEVEL`."""
+    """Trace the vessels of a uint8 (h, w) map, in which they lie above `LEVEL`, as a graph."""
     bits = skeleton.pack(soft > int(LEVEL))
     # A pinhole would put a loop and two junctions into the skeleton.
     skeleton.fill_holes(bits, soft.shape[1], (_PINHOLE * unit + 1) ** 2)
@@ -170,7 +170,7 @@ def build_graph(soft: np.ndarray, unit: float) -> Graph:
 
 
 def class_graphs(artery: np.ndarray, vein: np.ndarray, unit: float) -> dict[str, Graph]:
-    """A graph for each of two soft maps, so that a crossing is no junction and has no width."""
+    """Build a graph of each of two soft maps, so that a crossing is no junction."""
     graphs = {"artery": build_graph(artery, unit), "vein": build_graph(vein, unit)}
     for graph, other in zip(graphs.values(), (vein, artery), strict=True):
         graph.kinks[_hidden_forks(graph, other)] = True
@@ -179,7 +179,7 @@ def class_graphs(artery: np.ndarray, vein: np.ndarray, unit: float) -> dict[str,
 
 
 def _hidden_forks(graph: Graph, other: np.ndarray) -> np.ndarray:
-    """bool (n,): the turns at which a vessel lies on or beside one in the `other` soft map."""
+    """Mark, as bool (n,), the turns at which a vessel meets one in the `other` soft map."""
     turn = graph.normals, graph.starts, _HIDDEN_FORK, _HIDDEN_FORK_COSINE
     suspect = centrelines.corners(*turn, np.ones(len(graph.points), bool))
     at = np.flatnonzero(suspect)

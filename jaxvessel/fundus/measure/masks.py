@@ -56,6 +56,13 @@ def measure_masks(
             field of view is found. If left out, widths are those of the masks.
         pixel_size_um: Microns of retina per pixel.
         disc_diameter_um: A disc size to assume, for microns without a pixel size.
+
+    Example:
+        >>> vessel = np.zeros((200, 200), bool)
+        >>> vessel[97:103, 20:180] = True  # 6 pixels wide, and straight
+        >>> row = measure_masks(vessel, pixel_size_um=20)
+        >>> round(row["vessel_calibre_um"]), round(row["vessel_arc_chord"], 2)
+        (120, 1.0)
     """
     scale = Scale(option=pixel_size_um, disc_diameter_um=disc_diameter_um)
     if (artery is None) != (vein is None) or (av is not None and artery is not None):
@@ -82,15 +89,21 @@ def frame_for(photograph: Picture, fov: np.ndarray | None, name: str | None = No
 
 
 def read_av(source: MaskLike) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Arteries, veins and unclassified vessels of an `av` picture, each bool (h, w).
+    """Return the arteries, veins and unclassified vessels of an `av` picture, each bool (h, w).
 
     Crossings, which are green or magenta, are true in both of the first two.
+
+    Example:
+        >>> red_blue_green = np.uint8([[[255, 0, 0], [0, 0, 255], [0, 255, 0]] * 2])
+        >>> artery, vein, _ = read_av(red_blue_green)
+        >>> artery[0, :3].tolist(), vein[0, :3].tolist()
+        ([True, False, True], [False, True, True])
     """
     return _classes(_pixels(source, "av"))
 
 
 def av_maps(pixels: np.ndarray) -> dict[str, np.ndarray]:
-    """Soft maps by kind from uint8 (h, w, channels). A grey picture gives all vessels only."""
+    """Split uint8 (h, w, channels) into soft maps by kind. Grey gives only all vessels."""
     sample = pixels[::8, ::8] / max(int(pixels.max()), 1)
     if ((sample > 0.2) & (sample < 0.7)).any(axis=2).mean() > _MOST_GREY:
         raise InputError("this is a photograph, not a mask; use `jaxvessel segment --measure`")
@@ -102,7 +115,7 @@ def av_maps(pixels: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def soft_map(mask: MaskLike, name: str) -> np.ndarray:
-    """A mask as uint8 (h, w), above 127 inside."""
+    """Read a mask, or probabilities, as a soft map: uint8 (h, w), above 127 inside."""
     if isinstance(mask, bytes | str | os.PathLike):
         return _as_soft(read_mask(mask, name=_name(mask, name)))
     array = np.asarray(mask)

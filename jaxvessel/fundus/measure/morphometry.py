@@ -119,7 +119,7 @@ def measure_retina(
 
 
 def _junction_mask(retina: Retina) -> np.ndarray:
-    """bool (h, w): a dot on each junction of all vessels, crossings included."""
+    """Return bool (h, w) with a dot on each junction of all vessels, crossings included."""
     graph, dots = retina.graphs["vessel"], np.zeros(retina.fov.shape, np.uint8)
     for centre in np.rint(graph.junctions[:, ::-1]).astype(int).tolist():
         cv2.circle(dots, centre, round(_JUNCTION * graph.unit), (1,), -1)

@@ -39,6 +39,11 @@ class Measurement:
     Attributes:
         row: A value, or None, for each of `COLUMNS`.
         vessels: The segmentation that was measured.
+
+    Example:
+        >>> result = Measurer()("photos/left.jpg")
+        >>> result.row["laterality"], result.artery.shape
+        ('L', (600, 600))
     """
 
     row: Row
@@ -80,7 +85,7 @@ class Measurement:
 
 
 class Measurer:
-    """The three loaded models. It may be called from many threads at once.
+    """Loads the three fundus models once, and measures photographs from any number of threads.
 
     Args:
         model: The vessel model, or a `Segmenter` of it.

@@ -43,7 +43,7 @@ class Scale:
     def resolve(
         self, field_px: float, disc_px: float | None, disc_fovea_px: float | None = None
     ) -> tuple[float | None, str]:
-        """Microns per pixel and their source, or None and the reason.
+        """Return the microns per pixel and their source, or None and the reason.
 
         A size that is refused does not fall back to the next source, as it may be a typing slip.
         """

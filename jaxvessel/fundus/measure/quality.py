@@ -24,7 +24,7 @@ _LEAST_AVR_CONFIDENCE = 0.8
 def quality(
     frame: Frame, probability: np.ndarray, mask: np.ndarray, avr_confidence: float | None
 ) -> Row:
-    """The `QUALITY` columns, given the vessels' (h, w) probability and mask on the frame."""
+    """Return the `QUALITY` columns, given the vessels' (h, w) probability and mask on the frame."""
     factor = _SIDE_PX / max(frame.inside.shape)
     size = tuple(max(1, round(side * factor)) for side in frame.inside.shape[::-1])
     method = cv2.INTER_AREA if factor < 1 else cv2.INTER_CUBIC
@@ -61,7 +61,7 @@ def worst_fault(row: Row, frame: Frame) -> str:
 
 
 def _sharpness(green: np.ndarray, inside: np.ndarray, pixel_px: float) -> float:
-    """From the ratio of contrast in two octaves, which brightness and pigment do not change.
+    """Score sharpness from 0 to 1 by the ratio of contrast in two octaves.
 
     `pixel_px` is the side of the photograph's own pixels, whose blur is allowed for.
     """
@@ -79,13 +79,14 @@ def _sharpness(green: np.ndarray, inside: np.ndarray, pixel_px: float) -> float:
 
 
 def _exposure(green: np.ndarray, inside: np.ndarray) -> float:
+    """Score from 0 to 1 how far the green channel is from black and from glare."""
     levels = np.arange(256)
     worth = (1 - np.exp(-levels / 25)) * np.clip((250 - levels) / 60, 0, 1)
     return cv2.mean(cv2.LUT(green, worth.astype(np.float32)), inside)[0]
 
 
 def _coverage(mask: np.ndarray, inside: np.ndarray) -> float:
-    """Lashes, shadows and reflections leave parts of the field without vessels."""
+    """Return the share of the field near a vessel, which lashes, shadows and reflections lower."""
     side = max(mask.shape)
     block = max(1, side // 128)
     seen = cv2.dilate(mask.view(np.uint8), np.ones((block, block), np.uint8))[::block, ::block]
@@ -97,5 +98,6 @@ def _coverage(mask: np.ndarray, inside: np.ndarray) -> float:
 
 
 def _confidence(probability: np.ndarray, mask: np.ndarray) -> float:
+    """Return the Dice score that the mask would have if the probabilities were true."""
     hits, expected = sums(probability, mask)
     return float(2 * hits / max(np.count_nonzero(mask) + expected, 1))

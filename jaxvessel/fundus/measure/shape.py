@@ -19,6 +19,8 @@ _CELLS_PER_FIELD = 256
 
 
 class Tortuosity(NamedTuple):
+    """Three measures of how much vessels bend. Straight ones have 1, 0 and 0."""
+
     arc_chord: float
     squared_curvature: float  # 1 / px^2
     grisan: float  # 1 / px
@@ -43,16 +45,22 @@ def _pool(points: np.ndarray, runs: np.ndarray) -> Tortuosity | None:
 
 
 def graph_tortuosity(graph: Graph, where: np.ndarray) -> Tortuosity | None:
-    """Pooled over the unbroken stretches of segments at whose points `where` (n,) is true."""
+    """Pool the tortuosity of the long stretches of segments at whose points `where` (n,) holds."""
     runs = graph.runs(where)
     return _pool(graph.points, runs[runs[:, 1] - runs[:, 0] > SHORTEST])
 
 
 def tortuosity(points: np.ndarray, *, field_px: float = UNITS_PER_FIELD) -> Tortuosity:
-    """The tortuosity of one traced vessel, from (n, 2) points in order along it, in pixels.
+    """Measure the tortuosity of one traced vessel, from (n, 2) points along it, in pixels.
 
     Sparse points are joined by a cubic spline. `field_px`, the diameter of the field of view,
     sets the smoothing.
+
+    Example:
+        >>> angles = np.linspace(0, np.pi, 50)
+        >>> half_circle = 100 * np.column_stack([np.sin(angles), np.cos(angles)])
+        >>> round(tortuosity(half_circle).arc_chord, 2)  # half of pi
+        1.57
     """
     from scipy.interpolate import CubicSpline
 
@@ -73,14 +81,14 @@ def tortuosity(points: np.ndarray, *, field_px: float = UNITS_PER_FIELD) -> Tort
 
 
 def cell_centres(shape: tuple[int, ...], field_px: float) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and the columns of the centres of the smallest boxes, laid over an image."""
+    """Return the rows and the columns of the centres of the smallest boxes over an image."""
     side = field_px / _CELLS_PER_FIELD
     rows, cols = ((np.arange(math.ceil(length / side)) + 0.5) * side - 0.5 for length in shape)
     return rows, cols
 
 
 def fractal_dimension(points: np.ndarray, region: np.ndarray, field_px: float) -> float:
-    """The box-counting dimension of dense (n, 2) points in a bool region over `cell_centres`.
+    """Return the box-counting dimension of (n, 2) points in a bool region over `cell_centres`.
 
     Boxes that hold a point are counted as a share of those that touch the region. Plain counts
     would give straight vessels across a narrow zone a dimension below 1.

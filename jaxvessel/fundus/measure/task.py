@@ -102,7 +102,7 @@ class MaskTask(Task):
 
 
 def _frame_of(photograph: Input, fov: np.ndarray | None, shape: tuple[int, int]) -> "Frame | None":
-    """The photograph as `segment` read it, or None if it has gone or changed."""
+    """Return the photograph as `segment` read it, or None if it has gone or changed."""
     from jaxvessel.fundus.measure.masks import frame_for
 
     try:
@@ -135,6 +135,12 @@ def measure_archive(
         pixel_size_um: Microns of retina per pixel, for rows of a list that give none.
         disc_diameter_um: A disc size to assume, for microns without a pixel size.
         **archive_options: `ray`, `workers`, `shard` and the rest, as for `run_archive`.
+
+    Example:
+        >>> measure_archive("results", "measured").done
+        2
+        >>> next(read_results("measured")).row["width_source"]
+        'photograph'
     """
     scale = Scale(option=pixel_size_um, disc_diameter_um=disc_diameter_um)
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
@@ -167,7 +173,7 @@ def measure_archive(
 
 
 def _output_folder(path: str | os.PathLike[str]) -> tuple[str, str] | None:
-    """For an output folder, or its av/ or masks/: that folder, and which of the two to measure."""
+    """Return the output folder at or just above a path, and "av" or "masks" to measure in it."""
     location = storage.locate(path)
     parent, _, last = location.rpartition("/")
     for root, kind in [(location, "av"), (location, "masks"), (parent, last)]:

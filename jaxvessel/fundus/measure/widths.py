@@ -145,7 +145,7 @@ def _count_within(counts: np.ndarray) -> np.ndarray:
 
 
 def _representative(pieces: _Pieces, disc: Disc | None) -> np.ndarray:
-    """bool: the pieces that set the blur. If possible, they have a class and lie near the disc."""
+    """Mark the pieces that set the blur. If possible, they have a class and lie near the disc."""
     chosen = np.ones(len(pieces.spans), bool)
     preferences = [pieces.artery_shares != _ARTERY_SHARE["vessel"]]
     if disc:

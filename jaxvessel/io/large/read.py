@@ -246,7 +246,7 @@ def _main_series(tiff: Any) -> Any:
 
 
 def _is_cut_short(tiff: Any, series: Any) -> bool:
-    """tifffile reads what is left of such a file as a shorter stack, and only logs it."""
+    """Say whether a TIFF has lost its end, which tifffile would read as a shorter stack."""
     file, planes = tiff.filehandle, series.size // series.keyframe.size
     ends = (
         at + size

@@ -25,6 +25,11 @@ def write_tiff(target: str | os.PathLike[str] | IO[bytes], image: Any, *, axes: 
         target: A path, where the file appears only when it is whole, or an open file.
         image: `(*sides,)` or `(*sides, channels)`. Booleans are stored as 0 and 1 in uint8.
         axes: The number of sides. With 3, each section is a page.
+
+    Example:
+        >>> write_tiff("slide.tif", np.ones((600, 900, 5), np.uint16))
+        >>> tifffile.imread("slide.tif").shape
+        (600, 900, 5)
     """
     if isinstance(target, str | os.PathLike):
         with replacing(Path(target)) as partial, partial.open("wb") as file:
