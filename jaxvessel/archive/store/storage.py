@@ -22,6 +22,7 @@ REMOTE_THREADS = 24  # requests to a remote store that are under way at once
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+(://|::)")
 _EXTRAS = dict.fromkeys(["gs", "gcs"], ("gcsfs", "gcs")) | {"s3": ("s3fs", "s3")}
 _EXTRAS |= dict.fromkeys(["sftp", "ssh"], ("paramiko", "sftp"))
+_SFTP = re.compile(r"(^|::)(?:sftp|ssh)://")
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder"}
 _PROCESS = os.urandom(6).hex()  # process ids repeat from one node to the next
 _temporary_numbers = count()
@@ -67,9 +68,14 @@ def filesystem(url: str) -> tuple[Any, str]:
         is_store = fsspec.get_filesystem_class(re.split("://|::", url)[0]).async_impl
     except (ImportError, ValueError) as error:
         raise UsageError(hide_secrets(f"cannot use {url}: {error}")) from None
+    checked = url
+    if _SFTP.search(url):
+        from jaxvessel.archive.store import sftp
+
+        checked = _SFTP.sub(rf"\1{sftp.SCHEME}://", url)
     with _reaching(url), _connecting:
         # An object store's cached listings would hide what other workers have written since.
-        return fsspec.core.url_to_fs(url, **({"use_listings_cache": False} if is_store else {}))
+        return fsspec.core.url_to_fs(checked, **({"use_listings_cache": False} if is_store else {}))
 
 
 @contextmanager

@@ -148,6 +148,15 @@ def test_sftp_for_input_and_output(tmp_path, out, closed_env, launch, run, needs
     shutil.make_archive(folder / "batch", "zip", folder / "deep")
     remote = f"sftp://root:SECRET@127.0.0.1:{port}"
     over_sftp = command(f"{remote}{folder}", "-o", f"{remote}{out}")
+    assert "is not in ~/.ssh/known_hosts" in run(over_sftp, 1)
+
+    def trust(name):
+        key = (keys / f"{name}.pub").read_text()
+        (keys / "known_hosts").write_text(f"@cert-authority *.a {key}[127.0.0.1]:{port} {key}")
+
+    trust("id_ed25519")
+    assert "does not match" in run(over_sftp, 1)
+    trust("host")
     printed = run(over_sftp, 1)
     (out / "masks/000.jpg.png").write_bytes(b"")
     printed += run(over_sftp, 1)
