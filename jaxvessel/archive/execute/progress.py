@@ -19,7 +19,8 @@ class Progress:
         self.done = self.failed = 0
         self.first_failures: list[tuple[str, str]] = []
         self._total, self._show = total, show
-        self._began = self._logged = time.monotonic()
+        self._first: tuple[int, float] | None = None  # the first count above 0, and its time
+        self._logged = time.monotonic()
         self._bar: Any = None
 
     def add_failure(self, name: str, reason: str) -> None:
@@ -32,6 +33,8 @@ class Progress:
         count, now = self.done + self.failed, time.monotonic()
         if not self._show or not count:
             return
+        if self._first is None:  # loading and compiling say nothing of the rate
+            self._first, self._logged = (count, now), now
         if sys.stderr.isatty():
             if self._bar is None:
                 from tqdm import tqdm
@@ -39,11 +42,11 @@ class Progress:
                 self._bar = tqdm(total=self._total, initial=count, unit=" inputs", smoothing=0.05)
             self._bar.set_postfix_str(f"{self.failed} failed" if self.failed else "", refresh=False)
             self._bar.update(count - self._bar.n)
-        elif now > self._logged + _LOG_EVERY_S:  # a batch job's log wants lines, not a bar
-            self._logged, rate = now, count / (now - self._began)
+        elif now > self._logged + _LOG_EVERY_S and self._first[0] < count < self._total:
+            self._logged, rate = now, (count - self._first[0]) / (now - self._first[1])
             left = timedelta(seconds=round((self._total - count) / rate))
             log.info(
-                "%d of %d, %d failed, %.1f a second, %s to go",
+                "%d of %d, %d failed, %.2f a second, %s to go",
                 *(count, self._total, self.failed, rate, left),
             )
 

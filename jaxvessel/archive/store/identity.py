@@ -97,11 +97,17 @@ def _rename_clashes(entries: list[Entry], fold: Fold) -> dict[int, int]:
                 name = _numbered(name, numbers, lambda x: fold(x) in taken)
             entries[n], depths[n] = entries[n]._replace(name=name), depth
             taken.add(fold(name))
-    log.warning(
-        "%d names, such as %s, belong to more than one input. Their folder or a number tells "
-        "them apart in the results.",
-        *(len(groups), printable(min(groups))),
-    )
+    repeated = {name for name, group in groups.items() if all(entries[n].repeat for n in group[1:])}
+    for names, message in [
+        (repeated, "Files given more than once: %d, such as %s. Each time gets a numbered row."),
+        (
+            groups.keys() - repeated,
+            "Names that different files share: %d, such as %s. Their folder or a number tells "
+            "them apart in the results.",
+        ),
+    ]:
+        if names:
+            log.warning(message, len(names), printable(min(names)))
     return depths
 
 
