@@ -94,6 +94,7 @@ def test_edits_are_measured_marked_and_kept(root, own):
     assert row["vessel_share"] / before["vessel_share"] == pytest.approx(
         half.sum() / pixels_of(own["masks"]).sum(), rel=0.01
     )
+    assert (row["quality"], row["gradable"]) == (before["quality"], before["gradable"])
     assert row["vessel_density"] < 0.7 * before["vessel_density"]
     assert result(root).fields["participant"] == "007"
     assert "1 photograph was corrected" in write_summary(root / "out", "participant").methods

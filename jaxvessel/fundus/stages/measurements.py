@@ -13,6 +13,7 @@ from jaxvessel.fundus.stages import Eye, Stage
 from jaxvessel.fundus.stages.arteries_and_veins import av_runs
 from jaxvessel.fundus.stages.disc import disc_runs
 from jaxvessel.fundus.stages.vessels import mask_runs
+from jaxvessel_kernels.shrink import coverage
 
 
 def measurement_stage(scale: Scale) -> Stage:
@@ -40,4 +41,7 @@ def _measure(scale: Scale, eye: Eye) -> None:
     sure = None
     if row["avr"] or row["avr_big3"]:
         sure = confidence(retina.graphs, found["av"].evidence, retina.centre)
-    eye.row = quality(frame, found["vessels"].working, retina.masks["vessel"], sure) | row | eye.row
+    seen = retina.masks["vessel"]
+    if "masks" in edited:  # quality is the photograph's, so it goes by what the model saw
+        seen = coverage(mask_runs(eye), 1, frame.box, frame.inside) > 127
+    eye.row = quality(frame, found["vessels"].working, seen, sure) | row | eye.row
