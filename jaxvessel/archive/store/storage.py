@@ -273,7 +273,9 @@ class Folder:
 
 
 def _rename(fs: Any, path: str, new_path: str) -> None:
-    if "mv" in vars(type(fs)):
+    import fsspec
+
+    if type(fs).mv is not fsspec.AbstractFileSystem.mv:
         fs.mv(path, new_path)
     else:  # fsspec's own would read brackets in a name as a glob
         fs.cp_file(path, new_path)
