@@ -43,6 +43,7 @@ def _grade(eye: Eye) -> None:
     has_landmark = not all(isinstance(eye.found[name], str) for name in ("disc", "fovea"))
     reason = None
     if not usable:
+        eye.found["no_retina"] = True
         reason = BLANK_REASONS[shade] if shade else NOT_A_RETINA
         kept = ["fov_source", "quality_flags"]
         if row["laterality_source"] != "photograph":

@@ -74,6 +74,8 @@ def _mask_png(eye: Eye) -> bytes:
 
 def _field_png(eye: Eye) -> bytes:
     frame = eye.frame
+    if "no_retina" in eye.found:  # the report shows the field unblurred, and this may carry a name
+        return io.encode_png(np.zeros(frame.shape, bool))
     if frame.supplied is not None:
         return io.encode_png(frame.supplied)
     return io.encode_runs_png(frame.restore_runs(frame.inside), frame.shape)

@@ -124,6 +124,7 @@ def test_a_blink_or_a_failed_flash_is_ruined_and_a_page_of_print_is_a_stray(tmp_
             (folder / f"{number}.png").write_bytes(io.encode_png(pixels))
     run = segment_archive(tmp_path / "in", tmp_path / "out", measure=measure, overlays=True)
     assert run.done == 5 * measure
+    assert not any(io.read_mask(path).any() for path in (tmp_path / "out/fov").rglob("*.png"))
     table = write_summary(tmp_path / "out", "folder").table
     assert table["excluded"].to_pylist() == table["folder"].to_pylist() == sorted(pictures)
 
