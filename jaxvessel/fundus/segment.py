@@ -1,4 +1,4 @@
-"""One photograph in, its vessel map out."""
+"""Finds the vessels in one fundus photograph."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,6 +28,13 @@ class Segmentation:
         working: float32 (h, w), the probability on that frame.
         threshold: `mask` is `probability >= threshold`.
         has_vessels: False if it has too few to pass for a retina, and was not refused for that.
+
+    Example:
+        >>> found = Segmenter()("photos/left.jpg")
+        >>> found.probability.shape, found.mask.dtype.name, found.has_vessels
+        ((600, 600), 'bool', True)
+        >>> bool(found.mask[~found.fov].any())  # no vessel lies outside the field of view
+        False
     """
 
     frame: Frame
@@ -137,7 +144,7 @@ class Segmenter:
             )
 
     def threads(self, cores: int) -> int:
-        """How many photographs to have under way. An accelerator needs spares to fill batches."""
+        """Return how many photographs to work on at once; an accelerator needs full batches."""
         on_cpu = self.engine is None or self.engine.backend.platform == "cpu"
         return cores if on_cpu else max(3, 2 * cores)
 
@@ -155,7 +162,7 @@ class Segmenter:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    """The SOM makes no engine, so nothing else would notice a slip."""
+    """Refuse a wrong engine option here, since a SOM model makes no engine that would."""
     if unknown := sorted(options.keys() - {"precision", "batch_size", "devices"}):
         raise UsageError(f"there is no option named {' or '.join(unknown)}")
     if (precision := options.get("precision")) not in (None, *PRECISIONS):
@@ -163,6 +170,7 @@ def _check_options(options: dict[str, Any]) -> None:
 
 
 def _lacks_vessels(result: Segmentation) -> bool:
+    """Say whether too little of the field of view is vessel for the picture to be a retina."""
     share = result.vessel_share
     return share < _LEAST_VESSEL and (
         share < _LEAST_VESSEL_IN_DISC or not is_disc(result.frame.inside)
