@@ -7,7 +7,7 @@ import numpy as np
 from jaxvessel import io
 from jaxvessel.errors import InputError
 from jaxvessel.fundus.index import Row
-from jaxvessel.fundus.landmarks.laterality import listed_side
+from jaxvessel.io.sides import listed_side
 from jaxvessel.io.tables import cell, parse_number
 
 _QUALITIES = {"good": True, "bad": False, "poor": False, "reject": False}

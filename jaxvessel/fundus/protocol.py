@@ -6,7 +6,7 @@ from typing import Any
 from jaxvessel.fundus.landmarks import columns as landmarks
 from jaxvessel.fundus.measure.columns import REASONS
 from jaxvessel.fundus.measure.methods import METHODS, REFERENCES
-from jaxvessel.fundus.stages.corrections import REFUSED
+from jaxvessel.fundus.stages.corrections import REFUSED, correction_stage
 from jaxvessel.models import Model
 from jaxvessel.study import Measure, Protocol, Reason, Tally
 
@@ -92,6 +92,7 @@ def segment_protocol(
         ],
         main=_MAIN,
         view_column="centring",
+        correctable=correction_stage().correctable,
         methods=f"{methods} {landmarks.METHODS} {METHODS}",
         tallies=[
             _scale_tally(settings),

@@ -2,7 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 
+from jaxvessel.errors import InputError
+from jaxvessel.io.tables import cell
+
+# The columns of a list that may name the eye. The first outranks the others.
+SIDE_COLUMNS = ("laterality", "image_laterality", "eye", "side", "eye_side")
 _WORDS = {
     "L": "l le lt os left lefteye sinister sin links linkes gauche og izquierdo izquierda oi "
     "sinistro esquerdo oe 左 左眼",
@@ -30,6 +36,23 @@ def parse_side(text: str) -> str | None:
 def states_no_side(text: str) -> bool:
     """Say whether a cell is empty, or holds a word such as "n/a" or "unknown"."""
     return "".join(_words(text)) in _NO_SIDE
+
+
+def listed_side(cells: Mapping[str, str]) -> str | None:
+    """Return "L" or "R" from a row's `laterality` column, or else from one such as `eye`.
+
+    >>> listed_side({"Eye": "OS"}), listed_side({"laterality": "n/a"})
+    ('L', None)
+
+    Raises:
+        InputError: The `laterality` cell says something that is no side.
+    """
+    row = dict(cells)
+    typed, *others = (cell(row, column) for column in SIDE_COLUMNS)
+    if not (parse_side(typed) or states_no_side(typed)):
+        raise InputError(f"{typed!r} is not L or R")
+    # The others may hold something else, such as an identifier, so what is no side is passed over.
+    return next(filter(None, map(parse_side, [typed, *others])), None)
 
 
 def _words(text: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxvessel.report.html import Markup, number, share, table, tag
-from jaxvessel.study import Flow, Run, missing_values
+from jaxvessel.study import Flow, Run, missing_values, scales_differ
 
 
 class Extremes(NamedTuple):
@@ -39,12 +39,12 @@ def flow_chart(run: Run, flow: Flow) -> Iterator[Markup]:
     )
     rows = []
     for column, measure in run.main.items():
-        values, gaps = (
-            run.numbers(column)[flow.remaining],
-            missing_values(run, column, flow.remaining),
-        )
+        values = run.numbers(column)[flow.remaining]
+        gaps = missing_values(run, column, flow.remaining)
         values = values[~np.isnan(values)]
         median = number(np.median(values)) if len(values) else ""
+        if run.in_pixels(column) and scales_differ(run, flow.remaining):
+            median = "scales differ"
         why = "; ".join(f"{reason.meaning}: {count:,}" for reason, count in gaps)
         name = tag("span", measure.label, " ", tag("small", column))
         rows.append([name, share(len(values), usable), median, why])

@@ -1,4 +1,4 @@
-"""One pass over the results, keeping only what the page needs."""
+"""Goes through the results once, and keeps only what the page needs."""
 
 import posixpath
 import re
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxvessel.archive import Result
+from jaxvessel.archive.inputs.lists import NO_PATH
 
 _EXAMPLES = 20  # Names kept for each cause of failure
 _NUMBER = re.compile(r"(?<![\w-])(?<!JPEG )\d(?:[\d,.x]*\d)?(?![\w-])")
@@ -46,7 +47,8 @@ def take_survey(
         for name, cells in kept.items():
             cells.append(result.row[name])
         folder = result.name.rpartition("/")[0]
-        survey.folders[folder, result.status] += 1
+        if result.reason != NO_PATH:  # such a row is named after its list and lies in no folder
+            survey.folders[folder, result.status] += 1
         if result.reason:
             # What is in brackets, and numbers, differ from file to file.
             cause = _NUMBER.sub("N", result.reason.replace(result.name, "…").split(" (")[0])
@@ -71,7 +73,7 @@ def take_survey(
 
 
 def top_folders(survey: Survey) -> dict[str, Counter[str]]:
-    """Counts by status for each folder at the first level where the inputs' paths part."""
+    """Count by status the inputs of each folder, at the first level where their paths part."""
     shared = posixpath.commonpath([folder for folder, _ in survey.folders] or [""])
     tops: dict[str, Counter[str]] = defaultdict(Counter)
     for (folder, status), count in survey.folders.items():
@@ -82,7 +84,7 @@ def top_folders(survey: Survey) -> dict[str, Counter[str]]:
 def worst(
     survey: Survey, count: int, by: str | None, not_ranked: Sequence[str]
 ) -> list[tuple[int, str]]:
-    """Places in `survey.names`, each with the column that puts it among the worst.
+    """Return places in `survey.names`, each with the column that puts it among the worst.
 
     These are the lowest values of `by`, or with none the values farthest from their median.
     """

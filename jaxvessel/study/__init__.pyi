@@ -1,3 +1,4 @@
+from .agreement import scales_differ as scales_differ
 from .flow import Flow as Flow
 from .flow import missing_values as missing_values
 from .flow import screen as screen

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxvessel.errors import UsageError
-from jaxvessel.study.flow import Flow, screen, why_empty
+from jaxvessel.study.flow import WITHDRAWN, Flow, screen, why_empty
 from jaxvessel.study.participants import (
     SIDES,
     Participants,
@@ -61,6 +61,8 @@ def analyse(run: Run, request: Request) -> Analysis:
     """Group a run's inputs, leave out those that are not wanted, and choose among the rest."""
     request = _with_columns(run, request)
     flow = Flow(run)
+    if run.withdrawn and WITHDRAWN.code not in request.keep:
+        flow.leave_out(WITHDRAWN, run.is_named(run.withdrawn))
     # What the list says is known even of a file that failed, and what was measured is not.
     listed = {column: v for column, v in request.only.items() if column not in run.columns}
     if listed:
@@ -82,6 +84,7 @@ def analyse(run: Run, request: Request) -> Analysis:
 
 
 def _with_columns(run: Run, request: Request) -> Request:
+    """Return a request with its columns spelt as in the results, or raise if it cannot be met."""
     if not request.by:
         raise UsageError("--by needs the column that identifies a participant")
     by = [part for name in request.by for part in ([name] if name in run else name.split(","))]

@@ -1,6 +1,5 @@
 """Encodes a summary's tables, and saves them without replacing a file that a person changed."""
 
-import hashlib
 import io
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,6 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from jaxvessel.archive import storage
+from jaxvessel.archive.store.edits import content_digest
 from jaxvessel.errors import UsageError, hide_secrets
 from jaxvessel.files import replace_file
 from jaxvessel.io.tables import as_text
@@ -77,11 +77,11 @@ def xlsx_bytes(table: pa.Table) -> bytes:
 def save_all(folder: storage.Folder, files: Mapping[str, bytes | None]) -> None:
     """Write all of these files or none. Where the content is None, remove an earlier one."""
     ours, stale = set(folder.names(_OURS)), []
-    digests = {name: _digest(content) for name, content in files.items() if content is not None}
+    digests = {name: content_digest(data) for name, data in files.items() if data is not None}
     changed = []
     for name in files:
         with suppress(FileNotFoundError):
-            found = _digest(storage.read_file(folder.path(name)))
+            found = content_digest(storage.read_file(folder.path(name)))
             if name not in digests:
                 stale += [name] if found in ours else []
             elif found not in ours and found != digests[name]:
@@ -100,7 +100,3 @@ def save_all(folder: storage.Folder, files: Mapping[str, bytes | None]) -> None:
             replace_file(Path(folder.path(name)), content)
     for name in stale:
         folder.remove(name)
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]

@@ -4,13 +4,17 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from jaxvessel.archive.inputs.lists import NO_PATH
 from jaxvessel.errors import UsageError
 from jaxvessel.study.protocol import Reason
 from jaxvessel.study.run import Run
 
 NOT_DONE = Reason("not_done", "not yet processed, as the run has not finished")
+WITHDRAWN = Reason("withdrawn", "taken off the list")
+OUTDATED = Reason("edit_not_measured", "edited since it was measured")
 USED = Reason("used", "used")
 _FAILURES = (
+    Reason("no_file", "no file was listed", {"reason": f"^{NO_PATH}"}),
     Reason("missing_file", "file not found", {"reason": "^cannot be read: no such file"}),
     Reason("failed", "could not be read or processed"),
 )
@@ -49,12 +53,14 @@ class Flow:
 def screen(run: Run, flow: Flow | None = None, keep: Collection[str] = ()) -> Flow:
     """Leave out the inputs that failed and those that the protocol excludes, but for `keep`."""
     flow, codes = flow or Flow(run), [reason.code for reason in run.protocol.exclusions]
-    if unknown := [code for code in keep if code not in codes]:
+    if unknown := [code for code in keep if code not in (*codes, WITHDRAWN.code)]:
         choices = ", ".join(dict.fromkeys(codes)) or "none"
         raise UsageError(f"{unknown[0]!r} is no exclusion of these results, which have {choices}")
     failed = run.matches({"status": "failed"})
     for reason in (*run.protocol.failures, *_FAILURES):
         flow.leave_out(reason, failed & run.matches(reason.when))
+    if run.outdated:
+        flow.leave_out(OUTDATED, run.is_named(run.outdated))
     for reason in run.protocol.exclusions:
         if reason.code not in keep:
             flow.leave_out(reason, run.matches(reason.when))

@@ -46,13 +46,15 @@ def write_methods(found: Analysis, summary: pa.Table, flow: pa.Table, agreed: Re
         "This run": _run_table(found),
     }
     parts = ["# Methods", _plain(" ".join(filter(None, sentences)))]
-    if run.waiting:
-        parts.insert(1, "**Provisional: the run has not finished.**")
+    if run.waiting or run.outdated:
+        why = "the run has not finished" if run.waiting else "some edits have not been measured"
+        parts.insert(1, f"**Provisional: {why}.**")
     parts += [f"## {title}\n\n{body}" for title, body in sections.items() if body]
     return "\n\n".join(parts) + "\n"
 
 
 def _processing(found: Analysis) -> Iterator[str]:
+    """Yield the sentences on the software, its methods and any corrections."""
     run, used = found.run, found.flow.remaining
     noun = run.protocol.noun
     yield f"{noun.capitalize()}s were analysed with jaxvessel {run.record['version']}."
@@ -72,12 +74,15 @@ def _processing(found: Analysis) -> Iterator[str]:
 
 
 def _exclusions(found: Analysis, steps: Records) -> Iterator[str]:
+    """Yield the sentences on which inputs were left out, given the rows of the flow."""
     request, noun = found.request, found.run.protocol.noun
     if request.only:
         wanted = [f"{name} was {' or '.join(values)}" for name, values in request.only.items()]
         yield f"{noun.capitalize()}s were selected if {_series(wanted)}."
     if request.require:
-        yield f"They had to have a value of {_series(request.require)}."
+        labels = {name: each.label for each in found.run.protocol.main for name in each.columns}
+        required = [labels.get(column, column) for column in request.require]
+        yield f"{noun.capitalize()}s had to have a value of {_series(required)}."
     if kept := {r.meaning: None for r in found.run.protocol.exclusions if r.code in request.keep}:
         yield f"Those that were {' or '.join(kept)} were kept."
     total, usable = sum(step["inputs"] for step in steps), int(found.usable.sum())
@@ -88,6 +93,7 @@ def _exclusions(found: Analysis, steps: Records) -> Iterator[str]:
 
 
 def _rule(found: Analysis, steps: Records) -> Iterator[str]:
+    """Yield the sentences on how eyes and repeats became one row."""
     run, rule, used = found.run, found.request.rule, found.flow.remaining
     noun, by = run.protocol.noun, _series(found.request.by)
     stated = f"{REPEATS[rule.repeats]}; then {EYES[rule.eyes]}".format(noun=noun)
@@ -112,6 +118,7 @@ def _rule(found: Analysis, steps: Records) -> Iterator[str]:
 
 
 def _agreement(found: Analysis, agreed: Records) -> Iterator[str]:
+    """Yield the sentences on the agreement of the first few main measurements."""
     run = found.run
     if agreed:
         yield (
@@ -142,6 +149,8 @@ def _measurement_table(found: Analysis, summary: pa.Table) -> str:
     for column, measure in run.main.items():
         values = summary[column].drop_null().to_numpy() if column not in found.rows.keys else []
         spread = "{1:.4g} ({0:.4g} to {2:.4g})"
+        if run.in_pixels(column) and scales_differ(run, found.flow.remaining):
+            spread = "scales differ"
         gaps = missing_values(run, column, found.flow.remaining)
         rows.append(
             [

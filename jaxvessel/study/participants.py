@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from jaxvessel.archive import natural_order
 from jaxvessel.errors import UsageError
-from jaxvessel.io.sides import parse_side
+from jaxvessel.io.sides import SIDE_COLUMNS, parse_side
 from jaxvessel.io.tables import find_column
 from jaxvessel.study.run import Run, Texts
 
@@ -95,7 +95,8 @@ def read_sides(run: Run) -> np.ndarray:
     """Return each input's place in `SIDES`. The list outranks the task's own column."""
     own = run.protocol.side_column
     sides = np.full(len(run), SIDES.index(None))
-    for column in filter(None, [own, find_column(run.listed, f"list_{own}", own, "eye", "side")]):
+    listed = [find_column(run.listed, f"list_{name}", name) for name in (own, *SIDE_COLUMNS)]
+    for column in filter(None, [own, *reversed(dict.fromkeys(listed))]):
         stated = run.texts(column).map(lambda text: SIDES.index(parse_side(text)), np.intp)
         sides = np.where(stated == SIDES.index(None), sides, stated)
     return sides
@@ -106,7 +107,7 @@ def shared_columns(run: Run, rows: Participants) -> dict[str, pa.Array]:
 
     A cell is empty where a participant's inputs contradict each other.
     """
-    shared = {}
+    shared, of_inputs = {}, []
     for column in (name for name in run.listed if name not in rows.keys):
         texts = run.texts(column)
         filled = texts.map(bool) & (rows.of >= 0)
@@ -115,7 +116,7 @@ def shared_columns(run: Run, rows: Participants) -> dict[str, pa.Array]:
         value[row] = places
         mixed = np.bincount(row, places != value[row], rows.size) > 0
         if 2 * mixed.sum() > (np.bincount(row) > 1).sum():
-            log.info("The list's %s differs within most rows, so the summary lacks it.", column)
+            of_inputs.append(column)
             continue
         if mixed.any():
             first = " ".join(keys[int(mixed.argmax())].as_py() for keys in rows.keys.values())
@@ -123,11 +124,14 @@ def shared_columns(run: Run, rows: Participants) -> dict[str, pa.Array]:
             log.warning(message, column, mixed.sum(), first)
         cells = pa.array(value, mask=mixed | (value < 0))
         shared[column] = pa.array(texts.values, pa.string()).take(cells)
+    if of_inputs:
+        message = "Not in the summary, as most rows have %ss that differ in it: %s."
+        log.info(message, run.protocol.noun, ", ".join(of_inputs))
     return shared
 
 
 def _warn_of_namesakes(column: str, values: list[str]) -> None:
-    """Spreadsheets turn 007 into 7, but only the user knows whether those are one person."""
+    """Warn of identifiers such as 007 and 7. Only the user knows whether they are one person."""
     seen: dict[str, str] = {}
     for value in filter(None, values):
         if (other := seen.setdefault(_PADDING.sub("", value.casefold()), value)) != value:

@@ -17,6 +17,9 @@ class Reason:
         meaning: What it says of the input, such as "too blurred to grade".
         when: By column, a regular expression that the cell must contain. All must match. Cells
             are read as in the CSV file, so an empty one matches "^$", and a false one "false".
+
+    >>> Reason("dark", "too dark to grade", {"flags": "dark"}).code
+    'dark'
     """
 
     code: str
@@ -32,6 +35,9 @@ class Measure:
         label: Its name in a sentence.
         columns: Those that hold it, in different units. The first with the most values is taken.
         reasons: Why a value may be missing. The first that applies counts.
+
+    >>> Measure("lesion area", ["area_mm2", "area_px"]).label
+    'lesion area'
     """
 
     label: str
@@ -47,6 +53,9 @@ class Tally:
         column: A column of text. Where it is empty throughout, the sentence is left out.
         start: The words before the counts, such as "The scale came from".
         wording: What to call each value.
+
+    >>> Tally("camera", "The camera was", {"a": "a Topcon NW400"}).wording["a"]
+    'a Topcon NW400'
     """
 
     column: str
@@ -72,9 +81,14 @@ class Protocol:
         scale_column: A length in pixels that tells a camera's scale. Pixels of different scales
             are not averaged or compared.
         corrected_column: True where a person has corrected the input's pictures.
+        correctable: The task's `correctable` folders. An input is left out while one of its
+            pictures there has an edit that its row was not measured from.
         methods: Sentences for a paper, on how the values of this run were made.
         tallies: More of them, which depend on the rows.
         references: The works that those cite.
+
+    >>> list(Protocol("slide", main=[Measure("lesion area", ["area_px"])]).run_files())
+    ['protocol.json']
     """
 
     noun: str = "input"
@@ -87,6 +101,7 @@ class Protocol:
     rank_column: str = "quality"
     scale_column: str = ""
     corrected_column: str = "corrected"
+    correctable: Sequence[str] = ()
     methods: str = ""
     tallies: Sequence[Tally] = ()
     references: Sequence[str] = ()

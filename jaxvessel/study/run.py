@@ -1,7 +1,9 @@
 """The results of one output folder, a column at a time."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import os
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxvessel.archive import storage
+from jaxvessel.archive import not_done, read_record, read_table, storage
+from jaxvessel.archive.store.outdated import outdated_inputs
 from jaxvessel.errors import UsageError
 from jaxvessel.study.protocol import FILE, Measure, Protocol
 from jaxvessel.study.released import RELEASED
@@ -48,13 +51,33 @@ def read_protocol(folder: storage.Folder, record: Mapping[str, Any]) -> Protocol
 class Run:
     """A `table` of results, with the `record` and `protocol` of the run that made it.
 
-    `waiting` names the inputs that the run was given and has not done.
+    Attributes:
+        waiting: The inputs that the run was given and has not done.
+        withdrawn: The inputs that have a row from a list, and were since taken off it.
+        outdated: The inputs with an edited picture that their row was not measured from.
     """
 
     table: pa.Table
     record: Mapping[str, Any]
     protocol: Protocol
     waiting: list[str]
+    withdrawn: Sequence[str] = ()
+    outdated: Sequence[str] = ()
+
+    @classmethod
+    def of_folder(cls, out: str | os.PathLike[str]) -> "Run":
+        """Read the results in an output folder, and compare them with its lists and pictures."""
+        record, table = read_record(out), read_table(out)
+        protocol = read_protocol(storage.Folder(storage.locate(out)), record)
+        given, done = not_done(out, ()), set(table["input"].to_pylist())
+        waiting = [name for name in given if name not in done]
+        run = cls(table, record, protocol, waiting, (), outdated_inputs(out, protocol.correctable))
+        # Files may leave a folder once they are done, but a list says who is in the study.
+        if not (given and run.listed and (gone := done.difference(given))):
+            return run
+        from_list = np.any([run.texts(column).map(bool) for column in run.listed], 0)
+        withdrawn = table["input"].filter(from_list & run.is_named(list(gone)))
+        return replace(run, withdrawn=withdrawn.to_pylist())
 
     @classmethod
     def of_cells(
@@ -107,6 +130,10 @@ class Run:
             and name not in self.protocol.not_averaged
         ]
 
+    def is_named(self, names: Sequence[str]) -> np.ndarray:
+        """Return, for each row, whether its input has one of these names."""
+        return pc.is_in(self.table["input"], pa.array(names, pa.string())).to_numpy()
+
     def in_pixels(self, column: str) -> bool:
         """Say whether a column's values depend on a scale that the protocol can tell."""
         return "px" in self.columns[column]["unit"] and self.protocol.scale_column in self
@@ -118,12 +145,18 @@ class Run:
         return self.table[column].cast(pa.float64()).to_numpy()
 
     def texts(self, column: str) -> Texts:
-        """Return a column as text, without the spaces round it. An absent one is empty."""
+        """Return a column as text, without the spaces round it. An absent one is empty.
+
+        Accents take one form, since macOS and Windows write them differently.
+        """
         if column not in self:
             return Texts([""], np.zeros(len(self), np.intp))
         cells = pc.utf8_trim_whitespace(self.table[column].cast(pa.string()).fill_null(""))
         encoded = cells.combine_chunks().dictionary_encode()
-        return Texts(encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.intp))
+        values = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
+        distinct = {text: n for n, text in enumerate(dict.fromkeys(values))}
+        places = np.array([distinct[text] for text in values], np.intp)
+        return Texts(list(distinct), places[encoded.indices.to_numpy()])
 
     def matches(self, when: Mapping[str, str]) -> np.ndarray:
         """Return, for each row, whether its cells contain these regular expressions."""

@@ -9,16 +9,16 @@ from itertools import compress
 import numpy as np
 import pyarrow as pa
 
-from jaxvessel.archive import not_done, read_record, read_table, storage
+from jaxvessel.archive import storage
 from jaxvessel.errors import UsageError, hide_secrets, printable
 from jaxvessel.study.agreement import HEADER, agreement, scales_differ
 from jaxvessel.study.analysis import Analysis, Request, analyse
 from jaxvessel.study.files import csv_bytes, number_column, parquet_bytes, save_all, xlsx_bytes
-from jaxvessel.study.flow import NOT_DONE, USED
+from jaxvessel.study.flow import NOT_DONE, USED, WITHDRAWN
 from jaxvessel.study.methods import write_methods
 from jaxvessel.study.participants import SIDES, shared_columns
 from jaxvessel.study.rule import Rule, eye_means, group_means
-from jaxvessel.study.run import Run, read_protocol
+from jaxvessel.study.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,12 @@ class StudySummary:
         flow: How many inputs, and how many of those rows, each reason took, as in `flow.csv`.
         agreement: Between repeats and between eyes, as in `agreement.csv`.
         methods: The text of `methods.md`.
-        not_done: How many inputs the run has still to do.
+        not_done: How many inputs the run has still to do, or to measure again after an edit.
+
+    Example:
+        >>> summary = write_summary("results", "input")
+        >>> summary.table.num_rows, summary.not_done
+        (2, 0)
     """
 
     folder: str
@@ -80,7 +85,7 @@ def write_summary(
         repeats: "mean" of the inputs of one eye, or the "best" of them.
         only: By column, the value or values that an input must have, as text.
         require: Columns in which an input must have a value.
-        keep: Codes of exclusions to do without, such as "blurred".
+        keep: Codes of exclusions to do without, such as "blurred" or "withdrawn".
         to: The folder or URL to write in. By default `out`.
         xlsx: Also write `summary.xlsx`, in which a spreadsheet keeps leading zeros.
 
@@ -99,9 +104,7 @@ def write_summary(
     """
     filters = {column: _listed(values) for column, values in (only or {}).items()}
     request = Request(_listed(by), Rule(eyes, repeats), filters, _listed(require), _listed(keep))
-    record, table = read_record(out), read_table(out)
-    protocol = read_protocol(storage.Folder(storage.locate(out)), record)
-    run = Run(table, record, protocol, not_done(out, table["input"].to_pylist()))
+    run = Run.of_folder(out)
     if not len(run):
         raise UsageError(f"{hide_secrets(os.fspath(out))} holds no results yet")
     found = analyse(run, request)
@@ -120,12 +123,34 @@ def write_summary(
         "methods.md": methods.encode(),
     }
     save_all(folder, files)
+    _warn(found)
+    place, unfinished = hide_secrets(folder.location), len(run.waiting) + len(run.outdated)
+    return StudySummary(place, summary, flow, agreement_table, methods, unfinished)
+
+
+def _warn(found: Analysis) -> None:
+    """Log what a user should know before relying on the summary."""
+    run = found.run
     if run.waiting:
         log.warning("The run has %d inputs still to do, so this is provisional.", len(run.waiting))
+    if run.outdated:
+        log.warning(
+            "Edits that have not been measured, as to %s, make this provisional. "
+            "Give the `%s` command again.",
+            run.outdated[0],
+            run.record["task"],
+        )
+    if WITHDRAWN in found.flow.reasons:
+        log.warning(
+            "Inputs that the last run's list no longer had, such as %s, are left out. "
+            "`--keep withdrawn` takes them in.",
+            run.withdrawn[0],
+        )
     if scales_differ(run, found.flow.remaining):
-        log.warning("The inputs differ in scale, so compare lengths in microns, not in pixels.")
-    place = hide_secrets(folder.location)
-    return StudySummary(place, summary, flow, agreement_table, methods, len(run.waiting))
+        log.warning(
+            "The inputs differ in scale, so lengths in pixels can be compared only within one "
+            "camera. Give the list a column pixel_size_um for microns."
+        )
 
 
 def _listed(names: Names) -> list[str]:
@@ -138,13 +163,14 @@ def _column(values: list[object]) -> pa.Array:
 
 
 def _summary_table(found: Analysis) -> pa.Table:
+    """Return each participant's identifiers, counts of inputs and mean measurements."""
     run, rows, used = found.run, found.rows, found.flow.remaining
 
     def count(which: np.ndarray) -> np.ndarray:
         return np.bincount(rows.of[which & (rows.of >= 0)], minlength=rows.size)
 
     def joined(words: Sequence[str], places: np.ndarray, which: np.ndarray, by: str) -> pa.Array:
-        """For each row, the words that any of its inputs has."""
+        """Join, for each row, the words at the `places` of those of its inputs in `which`."""
         has = np.zeros((rows.size, len(words)), bool)
         has[rows.of[which], places[which]] = True
         kinds, kind = np.unique(np.packbits(has, 1), axis=0, return_inverse=True)
@@ -171,7 +197,7 @@ def _summary_table(found: Analysis) -> pa.Table:
 
 
 def _flow_table(found: Analysis) -> pa.Table:
-    """A participant is lost at the step that takes the last of its inputs."""
+    """Count the inputs of each step, and the participants whose last input it takes."""
     reasons, inputs = zip(*found.flow.counts(), strict=True)
     last, known = np.zeros(found.rows.size, np.intp), found.rows.of >= 0
     np.maximum.at(last, found.rows.of[known], found.flow.steps()[known])
@@ -186,6 +212,7 @@ def _flow_table(found: Analysis) -> pa.Table:
 
 
 def _inputs_table(found: Analysis) -> pa.Table:
+    """Return every input with its identifiers and its code."""
     run, rows = found.run, found.rows
     codes = pa.array([reason.code for reason in (*found.flow.reasons, USED)])
     places = pa.array(rows.of, mask=rows.of < 0)

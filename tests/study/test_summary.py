@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 from jaxvessel import InputError, UsageError, write_report, write_summary
 from jaxvessel.archive import Column, Output, Task, run_archive
 from jaxvessel.cli import main
+from jaxvessel.io import encode_png
 from jaxvessel.metrics import repeatability
 from jaxvessel.study import Measure, Protocol, Reason, Tally
 
@@ -53,11 +55,15 @@ class Given(Task):
             exclusions=[Reason("dark", "too dark", {"fault": "dark"})],
             main=[Measure("the ratio", ["ratio"], [Reason("few", "too few", {"gap": "few"})])],
             view_column="view",
+            correctable=self.correctable(),
             scale_column="field_px",
             methods="Ratios were given (Doe 2000).",
             tallies=[Tally("view", "The view was", {"a": "central"})],
             references=["Doe J. Ratios. 2000."],
         ).run_files()
+
+    def correctable(self):
+        return ("masks",)
 
     def start(self, cores):
         return self.process
@@ -65,7 +71,9 @@ class Given(Task):
     def process(self, item):
         if "stray" in (row := json.loads(item.read())):
             raise InputError("stray")
-        return Output({"quality": 0.6, "field_px": 1000, "view": "a"} | row, {})
+        row |= {"corrected": True} if item.edits else {}
+        files = {f"masks/{item.name}.png": encode_png(np.eye(8, dtype=bool))}
+        return Output({"quality": 0.6, "field_px": 1000, "view": "a"} | row, files)
 
 
 def run_cohort(root, cohort, out=None, **options):
@@ -170,11 +178,11 @@ def test_a_changed_file_is_never_replaced(out, tmp_path, name):
     write_summary(out, "participant_id")
     write_summary(out, "visit")
     (out / name).write_text("mine")
-    before = {path: path.read_bytes() for path in out.glob("[!.]*")}
+    before = {path: path.read_bytes() for path in out.glob("[!.]*.*")}
     with pytest.raises(UsageError, match=f"{name}, which someone has changed"):
         write_summary(out, "participant_id")
     write_summary(out, "participant_id", to=tmp_path / "other")
-    assert {path: path.read_bytes() for path in out.glob("[!.]*")} == before
+    assert {path: path.read_bytes() for path in out.glob("[!.]*.*")} == before
     assert len(read(tmp_path / "other/summary.csv")) == 4
 
 
@@ -213,6 +221,54 @@ def test_an_unfinished_run_is_counted_and_called_provisional(tmp_path):
     assert len(codes) == len(COHORT) and "not_done" in codes
     assert "Provisional" in (out / "methods.md").read_text()
     assert "not yet processed" in Path(write_report(out, pictures=0)).read_text()
+
+
+def test_an_edit_counts_only_once_it_is_measured(out, tmp_path, caplog):
+    def state():
+        summary = write_summary(out, "participant_id")
+        corrected = summary.table["corrected"][0].as_py()
+        assert ("Provisional" in summary.methods) == bool(summary.not_done)
+        return summary.not_done, "edit_not_measured" in flow_of(summary), corrected
+
+    picture = out / "masks/000.json.png"
+    for edit in np.ones((8, 8), bool), np.tri(8, dtype=bool):
+        picture.write_bytes(encode_png(edit))
+        assert state() == (1, True, False) and "as to 000.json" in caplog.text
+        run_archive(Given(), tmp_path / "list.csv", out)
+        assert state() == (0, False, True)
+    out = shutil.copytree(out, tmp_path / "copy", copy_function=shutil.copy)
+    assert state() == (0, False, True)
+    (out / "masks/000.json.png").unlink()
+    assert state() == (1, True, False)
+    shutil.rmtree(out / "masks")
+    assert state() == (0, False, True)
+
+
+def test_a_participant_who_is_taken_off_the_list_leaves_the_summary(tmp_path):
+    run_cohort(tmp_path, COHORT[:8])
+    out = run_cohort(tmp_path, COHORT[:6])
+    summary = write_summary(out, "participant_id")
+    assert summary.table["Participant ID"].to_pylist() == ["007", "7"]
+    assert flow_of(summary)["withdrawn"] == (2, 0)
+    assert write_summary(out, "participant_id", keep="withdrawn").table.num_rows == 3
+
+
+def test_files_may_leave_a_folder_once_they_are_done(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in "a", "b":
+        (file := tmp_path / "in" / name).write_text('{"ratio": 1}')
+        run_archive(Given(), tmp_path / "in", tmp_path / "out")
+        file.unlink()
+    assert flow_of(write_summary(tmp_path / "out", "input")) == {"used": (2, 2)}
+
+
+def test_accents_footers_and_rows_without_a_file(tmp_path):
+    cohort = [(name, 1, "L", 1, {"ratio": n}) for n, name in enumerate(["Zo\xeb", "Zoe\u0308"])]
+    out = run_cohort(tmp_path, cohort)
+    with (tmp_path / "list.csv").open("a") as file:
+        file.write(",Al,1,L,1\n\n,Total,,,3\n")
+    run_archive(Given(), tmp_path / "list.csv", out)
+    assert flow_of(write_summary(out, "participant_id")) == {"no_file": (1, 1), "used": (2, 1)}
 
 
 def test_a_folder_at_a_url(tmp_path):

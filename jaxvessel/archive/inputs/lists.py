@@ -20,6 +20,7 @@ from jaxvessel.parallel import ordered_map
 
 log = logging.getLogger(__name__)
 
+NO_PATH = "the row has no path"
 _PATH_COLUMNS = ("path", "file_path", "image_path", "file", "file_name", "image", "input")
 # A column named like a companion may mean something else, as FOV does when it holds degrees.
 _LIKE_A_PATH = re.compile(r"(?i)\.[a-z]\w{0,4}/?$|^(?!#?n/a$|[\d\s/.,°]+$).*[/\\]")
@@ -168,7 +169,7 @@ def _listed(location: str, lister: Lister, path_column: str | None) -> Iterator[
         name = safe_name(hide_secrets(typed_path)[len(root) :])
         if not path:
             name = f"{base_name(location)}/line {line}"
-            entries = [Entry(name, f"{home}/{name}", problem="the row has no path")]
+            entries = [Entry(name, f"{home}/{name}", problem=NO_PATH)]
         elif isinstance(found, OSError):
             entries = list(lister.inputs_in([finder.entry(name, path, found)]))
         elif not (entries := list(lister.entries(path, found, name))) and found.kind == "folder":

@@ -10,10 +10,10 @@ from jaxvessel.fundus.landmarks.geometry import (
     in_photograph,
     photographed_side,
 )
-from jaxvessel.fundus.landmarks.laterality import listed_side
 from jaxvessel.fundus.landmarks.locate import Fovea, Landmarks
 from jaxvessel.fundus.measure.disc import Disc
 from jaxvessel.fundus.stages import Eye, Stage
+from jaxvessel.io.sides import listed_side
 
 
 def landmark_stage() -> Stage:
