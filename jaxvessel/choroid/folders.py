@@ -1,4 +1,4 @@
-"""Which of a folder's files are the B-scans of one volume."""
+"""Finds which of a folder's files are the B-scans of one volume."""
 
 import re
 from collections import defaultdict

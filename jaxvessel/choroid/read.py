@@ -16,8 +16,9 @@ from jaxvessel.choroid.dicom import with_dicom_layout
 from jaxvessel.choroid.folders import check_numbering, heyex_export, slices_among
 from jaxvessel.choroid.repeats import first_along_other_axes, keep_frames
 from jaxvessel.choroid.scan import Scan
-from jaxvessel.errors import InputError, UsageError, is_shortage
+from jaxvessel.errors import InputError
 from jaxvessel.io import Stack, as_frames, as_pixels, read_stack, read_stacks
+from jaxvessel.io.decode_errors import Unreadable, decoding, naming
 
 _UNREAD = (".img", ".oct", ".fds", ".sdb", ".mat", ".mhd", ".nii", ".avi", ".pdf")
 
@@ -67,20 +68,16 @@ def read_input(item: Input, series: int | None = None) -> Scan:
 @contextmanager
 def _parsing(name: str) -> Iterator[None]:
     """Turn a parser's failure into an `InputError` that names the file."""
-    try:
-        with np.errstate(invalid="ignore", over="ignore"):  # A damaged float counts as missing.
+    # A damaged float counts as missing.
+    with naming(name), decoding("OCT"), np.errstate(invalid="ignore", over="ignore"):
+        try:
             yield
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-    except Exception as error:  # Parsers raise almost any type on a damaged file.
-        if is_shortage(error) or isinstance(error, ImportError | UsageError):
-            raise  # Faults of the machine, not of the file.
-        # Their messages quote the header, which may name the patient.
-        cause = type(error).__name__
-        raise InputError(f"{name}: the file is truncated or damaged ({cause})") from None
+        except InputError as error:  # In our own words, which quote no header
+            raise Unreadable(str(error)) from None
 
 
 def _read_vendor(item: Input, data: bytes, series: int | None) -> Scan | None:
+    """Read a scanner's own format, given the input's first file, or return None for any other."""
     if data.startswith(vendors.VOL):
         return vendors.read_vol(data)
     if data and item.name.lower().endswith(".vol") and not item.parts:
@@ -109,7 +106,15 @@ def _read_vendor(item: Input, data: bytes, series: int | None) -> Scan | None:
 
 
 def _read_picture(name: str, data: bytes) -> Scan:
-    scan = _from_stack(read_stack(data, name=name), name)
+    return _from_stack(read_stack(data, name=name), name, data)
+
+
+def _from_stack(stack: Stack, name: str, data: bytes) -> Scan:
+    """Make a scan of decoded frames, with the layout that their file's `data` states."""
+    axial, lateral = stack.spacing_um or (None, None)
+    spacing = axial, lateral, stack.frame_spacing_um
+    notes = (f"not read: {stack.dropped}",) if stack.dropped else ()
+    scan = Scan(_grey(stack.pixels, name), spacing, laterality=stack.laterality, notes=notes)
     with _parsing(name):
         if data[128:132] == b"DICM":
             return with_dicom_layout(scan, data)
@@ -118,21 +123,15 @@ def _read_picture(name: str, data: bytes) -> Scan:
     return scan
 
 
-def _from_stack(stack: Stack, name: str) -> Scan:
-    axial, lateral = stack.spacing_um or (None, None)
-    spacing = axial, lateral, stack.frame_spacing_um
-    notes = (f"not read: {stack.dropped}",) if stack.dropped else ()
-    return Scan(_grey(stack.pixels, name), spacing, laterality=stack.laterality, notes=notes)
-
-
 def _read_slices(name: str, parts: Sequence[Input]) -> Scan:
+    """Stack one B-scan from each file. The first file gives the geometry."""
     check_numbering(name, [part.name.rpartition("/")[2] for part in parts])
     stacks = read_stacks((part.name, part.read()) for part in parts)
-    first = _read_picture(parts[0].name, parts[0].read())
+    first = _from_stack(stacks[0], parts[0].name, parts[0].read())
     shape = first.pixels.shape[1:]
     pixels = np.empty((len(parts), *shape), np.uint8)
     for i, (part, stack) in enumerate(zip(parts, stacks, strict=True)):
-        found = _grey(stack.pixels, part.name)
+        found = _grey(stack.pixels, part.name) if i else first.pixels
         if found.shape != (1, *shape):
             raise InputError(
                 f"{part.name}: has {len(found)} of {found.shape[2]}x{found.shape[1]} pixels, "

@@ -8,15 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxvessel.errors import InputError, UsageError
+from jaxvessel.io.sides import parse_side
 from jaxvessel.models import Model
 
 STAGES = ("hessian", "voting", "ssim", "neighbours")
 METHODS = ("network", "vupparaboina")
 PATTERNS = ("line", "circle", "radial", "raster")
-EYES = {
-    **dict.fromkeys(["r", "re", "od", "right", "right eye"], "R"),
-    **dict.fromkeys(["l", "le", "os", "left", "left eye"], "L"),
-}
 # Wide enough for any eye scanner, yet millimetres and printing resolutions fall outside.
 SPACING_LIMITS_UM = {"axial": (0.5, 30.0), "lateral": (1.0, 100.0), "between-scan": (1.0, 2000.0)}
 # On the fundus as an examiner sees it, (rightwards, downwards): along a B-scan, then across them.
@@ -27,7 +24,11 @@ Spacing = tuple[float | None, float | None, float | None]
 
 @dataclass(frozen=True)
 class Scan:
-    """B-scans as uint8 (scans, rows, columns), vitreous at the top, tissue bright."""
+    """B-scans as uint8 (scans, rows, columns), vitreous at the top, tissue bright.
+
+    >>> Scan(np.zeros((25, 496, 512), np.uint8), (3.87, 11.5, 240), "raster").is_raster
+    True
+    """
 
     pixels: np.ndarray
     spacing_um: Spacing = (None, None, None)  # Axial, lateral and between scans
@@ -53,7 +54,13 @@ class Scan:
 
 @dataclass(frozen=True)
 class Options:
-    """What a user knows or wants. Each field is an option of `jaxvessel choroid`."""
+    """What a user knows or wants. Each field is an option of `jaxvessel choroid`.
+
+    >>> known = Options(spacing_um=(3.87, 11.5), eye="OS")
+    >>> scan = known.applied_to(Scan(np.zeros((1, 496, 768), np.uint8)))
+    >>> scan.spacing_um, scan.laterality, scan.pattern
+    ((3.87, 11.5, None), 'L', 'line')
+    """
 
     spacing_um: Sequence[float] | None = None
     pattern: str | None = None
@@ -81,7 +88,8 @@ class Options:
                         f"give microns, from {limits[0]:g} to {limits[1]:g}"
                     )
         _check_choice("pattern", self.pattern, PATTERNS)
-        _check_choice("eye", self.eye and self.eye.lower(), EYES)
+        if self.eye and not parse_side(self.eye):
+            raise UsageError(f"the eye is {self.eye!r}, but must be L or R, or a word such as OS")
         _check_choice("first scan", self.first_scan, _AXES)
         for stage in self.without:
             _check_choice("stage", stage, STAGES)
@@ -123,7 +131,7 @@ class Options:
             scan,
             spacing_um=(spacing[0], spacing[1], spacing[2] if pattern == "raster" else None),
             pattern=pattern,
-            laterality=scan.laterality or (EYES[self.eye.lower()] if self.eye else None),
+            laterality=scan.laterality or parse_side(self.eye or ""),
             axes=axes if scan.axes is None else scan.axes,
             notes=tuple(notes),
         )

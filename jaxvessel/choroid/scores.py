@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxvessel.choroid.agreement import BorderAgreement, VolumeAgreement, volume_agreement
-from jaxvessel.choroid.tables import rows_to_csv
 from jaxvessel.files import replace_file
-from jaxvessel.io.tables import markdown
+from jaxvessel.io.tables import markdown, rows_to_csv
 
 Row = dict[str, Any]
 PAIRS = {"auto": "algorithm against the tracings", "ref": "one tracing against the other"}

@@ -14,12 +14,13 @@ from jaxvessel.choroid.curves import shown_scan
 from jaxvessel.choroid.folders import heyex_export, slices_among
 from jaxvessel.choroid.model import load_choroid_model
 from jaxvessel.choroid.pictures import overlay, thickness_map
+from jaxvessel.choroid.protocol import choroid_protocol
 from jaxvessel.choroid.read import read_input
-from jaxvessel.choroid.scan import EYES, Options
-from jaxvessel.choroid.tables import rows_to_csv
+from jaxvessel.choroid.scan import Options
 from jaxvessel.errors import InputError, UsageError
 from jaxvessel.io import encode_png
-from jaxvessel.io.tables import cell, parse_number
+from jaxvessel.io.sides import listed_side
+from jaxvessel.io.tables import cell, parse_number, rows_to_csv
 from jaxvessel.models import Model
 from jaxvessel.report import Layer, Preview
 
@@ -29,11 +30,7 @@ _NUMBERS_IN_LISTS = {
     "fovea": ("fovea_column", "fovea_scan"),
     "series": ("series",),
 }
-_WORDS_IN_LISTS = {
-    "eye": ("eye", "laterality"),
-    "pattern": ("pattern",),
-    "first_scan": ("first_scan",),
-}
+_WORDS_IN_LISTS = ("pattern", "first_scan")
 
 
 def choroid_archive(
@@ -44,6 +41,13 @@ def choroid_archive(
     The other keywords are those of `Options` and `run_archive`.
     With `slices`, a folder's numbered pictures are one volume. That is the default when
     `spacing_um` has a third value. With `overlays`, every B-scan of a volume is drawn.
+
+    Example:
+        >>> from jaxvessel.archive import read_results
+        >>> choroid_archive("scans", "choroids", spacing_um=(3.87, 11.5)).done
+        1
+        >>> [(result.name, result.row["pattern"]) for result in read_results("choroids")]
+        [('eye.png', 'line')]
     """
     chosen = Options(**{f.name: options.pop(f.name) for f in fields(Options) if f.name in options})
     task = ChoroidTask(chosen, load_choroid_model(chosen.model), slices, overlays)
@@ -52,6 +56,8 @@ def choroid_archive(
 
 @dataclass(frozen=True)
 class ChoroidTask(Task):
+    """The task behind `choroid_archive`, whose arguments these are."""
+
     options: Options
     model: Model
     slices: bool | None = None
@@ -84,13 +90,14 @@ class ChoroidTask(Task):
         return process
 
     def run_files(self) -> Mapping[str, bytes]:
-        return Preview(
+        preview = Preview(
             (Layer("masks", "regions"),),
             background="overlays",
             beside="maps",
             slice_column="fovea_scan",
             sharp="near",
-        ).run_files()
+        )
+        return preview.run_files() | choroid_protocol(self.options, self.model).run_files()
 
     def threads(self, cores: int) -> int:
         return min(cores, 8)  # A volume takes hundreds of megabytes, and uses several cores itself.
@@ -113,18 +120,17 @@ def _with_list_columns(options: Options, item: Input) -> Options:
             if None in values:
                 raise InputError(f"{item.name}: the list needs {columns[values.index(None)]} too")
             changes[option] = int(values[0]) if option == "series" else values
-    for option, columns in _WORDS_IN_LISTS.items():
-        if word := cell(item.fields, *columns).lower():
+    for option in _WORDS_IN_LISTS:
+        if word := cell(item.fields, option).lower():
             changes[option] = word
-    if changes.get("eye", "r") not in EYES:  # Cohorts also code eyes as numbers, each its own way.
-        del changes["eye"]
     try:
-        return replace(options, **changes)
-    except UsageError as error:
+        return replace(options, eye=listed_side(item.fields) or options.eye, **changes)
+    except (InputError, UsageError) as error:
         raise InputError(f"{item.name}: in the list, {error}") from None
 
 
 def _files(choroid: Choroid, name: str, all_overlays: bool) -> dict[str, bytes]:
+    """Encode one input's masks, boundaries and pictures, by their paths in the output folder."""
     scans = len(choroid.mask)
     shown = shown_scan(scans, choroid.measurements["fovea_scan"])
     files = {
@@ -151,6 +157,7 @@ def _files(choroid: Choroid, name: str, all_overlays: bool) -> dict[str, bytes]:
 
 
 def _tiff(pages: Iterable[np.ndarray], shape: tuple[int, ...]) -> bytes:
+    """Encode uint8 pages, which together have this shape, as a TIFF stack."""
     import tifffile
 
     tifffile.imwrite(

@@ -11,9 +11,10 @@ from xml.etree import ElementTree
 import numpy as np
 
 from jaxvessel.choroid.repeats import first_at_each_place, keep_frames
-from jaxvessel.choroid.scan import EYES, Scan, layout
+from jaxvessel.choroid.scan import Scan, layout
 from jaxvessel.errors import InputError, not_installed
 from jaxvessel.io import MAX_STACK_PIXELS, read_image
+from jaxvessel.io.sides import parse_side
 
 VOL, E2E, FDA = b"HSF-OCT", b"CMDb", b"FOCT"  # How each file begins
 _MISSING = 1e30  # Heidelberg marks absent values with the largest float.
@@ -50,7 +51,7 @@ def read_vol(data: bytes) -> Scan:
         np.stack([_displayed(samples, _MISSING) for samples in scans["samples"]]),
         (1000 * axial, 1000 * lateral, 1000 * between or None),
         {1: "line", 2: "circle", 5: "radial"}.get(kind, pattern),
-        EYES.get(data[84:86].decode("latin-1").lower()),
+        parse_side(data[84:86].decode("latin-1")),
         axes,
         device_inner,
     )
@@ -73,7 +74,7 @@ def read_e2e(path: Path, series: int | None) -> Scan:
 
     def eye_of(series: Any) -> str | None:
         folders = series.folders.get(TypesEnum.laterality, [])
-        return EYES.get(folders[0].data.laterality.name.lower()) if folders else None
+        return parse_side(folders[0].data.laterality.name) if folders else None
 
     with HeE2eReader(path) as reader:
         found = [one for one in reader.series if one.get_bscan_meta()]
@@ -118,6 +119,7 @@ def _e2e_greys() -> np.ndarray:
 
 
 def is_heyex_xml(data: bytes) -> bool:
+    """Say whether a file is the XML of an export from Heidelberg's viewer."""
     return b"<HEDX" in data[:1024]
 
 
@@ -143,7 +145,7 @@ def read_xml(data: bytes, sibling: Callable[[int, str], np.ndarray]) -> Scan:
         np.stack([sibling(i, url.rpartition("/")[2]) for i, url in enumerate(urls)]),
         (axial, lateral, step_mm and 1000 * step_mm),
         pattern,
-        EYES.get(found[0].findtext("Laterality", "").lower()),
+        parse_side(found[0].findtext("Laterality", "")),
         axes,
     )
 

@@ -6,11 +6,11 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxvessel.errors import InputError
 from jaxvessel.io.annotations import data_records
@@ -149,6 +149,20 @@ def encode_csv(rows: Iterable[Iterable[object]]) -> bytes:
     guarded = ([as_text(c) if isinstance(c, str) else c for c in row] for row in rows)
     csv.writer(text := io.StringIO()).writerows(guarded)
     return text.getvalue().encode()
+
+
+def rows_to_csv(rows: Sequence[Mapping[str, Any]], key: str) -> bytes:
+    """Encode rows with the column `key` first. Numbers keep six digits, and NaN is left empty.
+
+    >>> rows_to_csv([{"area": 1 / 3, "scan": 0}, {"area": math.nan, "scan": 1}], "scan").split()
+    [b'scan,area', b'0,0.333333', b'1,']
+    """
+
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else f"{value:.6g}" if math.isfinite(value) else ""
+
+    names = list(dict.fromkeys([key, *(name for row in rows for name in row)]))
+    return encode_csv([names, *([text(row.get(name, "")) for name in names] for row in rows)])
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

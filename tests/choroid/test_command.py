@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from jaxvessel import InputError, load_model
+from jaxvessel import InputError, load_model, write_summary
 from jaxvessel.choroid import Boundaries, Options, choroid_archive, evaluate_tracings
 from jaxvessel.choroid.columns import COLUMNS
 from jaxvessel.choroid.task import ChoroidTask
@@ -87,6 +87,14 @@ def test_the_report_shows_each_result(mixed):
     assert "No picture" not in page
 
 
+def test_the_summary_states_the_method_and_why_values_are_missing(mixed, tmp_path):
+    summary = write_summary(mixed / "out", "input", require="volume_mm3", to=tmp_path)
+    flow = {step["code"]: step["inputs"] for step in summary.flow.to_pylist() if step["inputs"]}
+    assert flow == {"failed": 1, "no_spacing": 1, "no_raster": 1, "used": 1}
+    assert "traced by a U-Net" in summary.methods and "raster (1 scan)" in summary.methods
+    assert "fovea_column" not in summary.table.schema.names
+
+
 def test_stacks_and_slices_in_a_zip_give_one_volume_each(tmp_path, raster):
     (tmp_path / "in/slices").mkdir(parents=True)
     for i, scan in enumerate(raster.pixels[8:12], 8):
@@ -107,7 +115,7 @@ def test_a_list_gives_each_scan_its_own_spacing(tmp_path, line):
     for name in "abc":
         cv2.imwrite(tmp_path / f"{name}.png", line.pixels[0])
     (tmp_path / "list.csv").write_text(
-        "path;Lateral um;eye;fovea_column\na.png;;LE;100\nb.png;12,100;2;\nc.png;0,0115;;\n"
+        "path;Lateral um;eye;fovea_column\na.png;;O.S.;100\nb.png;12,100;2;\nc.png;0,0115;;\n"
     )
     choroid_archive(tmp_path / "list.csv", tmp_path / "out", spacing_um=(3.87, 11))
     a, b, c = table(tmp_path / "out/results.csv").values()
