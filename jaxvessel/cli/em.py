@@ -102,6 +102,10 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_shared(parser: argparse.ArgumentParser, default: str, order: str) -> Any:
+    """Add the options of training and of segmenting alike, and return the group on merging.
+
+    The help gives `order` as the default of --order, and `default` as that of the others.
+    """
     parser.add_argument(
         "--2d", dest="axes", action="store_const", const=2, help="take each section on its own"
     )

@@ -88,6 +88,18 @@ class Scaling:
         return InputError(f"{name}: has {found}, but the model takes {len(self.mean)}")
 
 
+class ScaledImage:
+    """An image that is brought to a model's scale as it is sliced."""
+
+    def __init__(self, image: Any, scaling: Scaling, name: str) -> None:
+        self._image, self._scaling, self._name = image, scaling, name
+        self.shape, self.dtype = (*image.shape[:-1], len(scaling.mean)), np.dtype(np.float32)
+        self.chunks = getattr(image, "chunks", None)
+
+    def __getitem__(self, box: tuple[slice, ...]) -> np.ndarray:
+        return self._scaling.apply(np.asarray(self._image[box]), self._name)
+
+
 @dataclass(frozen=True)
 class Classes:
     """The class that each output of a network stands for.
@@ -108,6 +120,7 @@ class Classes:
 
     @property
     def names(self) -> list[str]:
+        """Each class as the label files have it: a number, or a colour such as #ff0000."""
         return [f"#{code:06x}" if self.coloured else str(code) for code in self.codes]
 
 

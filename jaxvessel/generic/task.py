@@ -15,7 +15,13 @@ import numpy as np
 
 from jaxvessel.archive import Column, Input, Output, Summary, Task, run_archive
 from jaxvessel.errors import InputError, UsageError
-from jaxvessel.generic.model import Classes, Scaling, class_probabilities, load_generic_model
+from jaxvessel.generic.model import (
+    Classes,
+    ScaledImage,
+    Scaling,
+    class_probabilities,
+    load_generic_model,
+)
 from jaxvessel.generic.pickling import pickle_network
 from jaxvessel.io.large import new_tiff, write_tiff
 from jaxvessel.io.samples import open_samples
@@ -198,6 +204,7 @@ class PredictTask(Task):
         return 3600 + item.size / 1e4 if item.size else math.inf
 
     def _predict(self, item: Input) -> Output:
+        """Run the network on one input, and return its row and files."""
         with ExitStack() as stack:
             path = stack.enter_context(item.local_path())
             image, source, plan = self._open(path, item.name, stack)
@@ -219,7 +226,7 @@ class PredictTask(Task):
         if self.scaling:
             image = stack.enter_context(open_samples(path, name, axes=2))
             self.scaling.check(image, name)
-            source = _Scaled(image, self.scaling, name)
+            source = ScaledImage(image, self.scaling, name)
             return image, source, self._engine.plan(source)
         # Unless the window says which, planes that a file does not name are slices or channels.
         window, errors = self.options["window_px"], []
@@ -290,15 +297,3 @@ def _result_tiff(
         yield (array := np.zeros(shape, dtype))
         write_tiff(file := io.BytesIO(), array, axes=axes)
         files[name] = file.getvalue()
-
-
-class _Scaled:
-    """An image that is brought to a model's scale as it is sliced."""
-
-    def __init__(self, image: Any, scaling: Scaling, name: str) -> None:
-        self._image, self._scaling, self._name = image, scaling, name
-        self.shape, self.dtype = (*image.shape[:-1], len(scaling.mean)), np.dtype(np.float32)
-        self.chunks = getattr(image, "chunks", None)
-
-    def __getitem__(self, box: tuple[slice, ...]) -> np.ndarray:
-        return self._scaling.apply(np.asarray(self._image[box]), self._name)

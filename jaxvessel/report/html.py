@@ -16,6 +16,11 @@ class Markup(str):
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
+    """Return an element. In an attribute's name, `_` stands for `-` or is dropped at the end.
+
+    >>> tag("p", "a < b", class_="quiet")
+    '<p class="quiet">a &lt; b</p>'
+    """
     written = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
         for key, value in attributes.items()
@@ -25,11 +30,13 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
+    """Return a table with one row of headings."""
     head = tag("tr", *(tag("th", text) for text in header))
     return tag("table", head, *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
 
 
 def number(value: Any) -> str:
+    """Format a cell, a number to three digits or in whole units from 1,000 up."""
     if value is None:
         return "empty"
     if isinstance(value, str | bool):
@@ -38,13 +45,18 @@ def number(value: Any) -> str:
 
 
 def share(count: int, total: int) -> str:
+    """Format a count with its percentage, which is never rounded to none or to all.
+
+    >>> share(1, 170_000)
+    '1 (<0.1%)'
+    """
     percent = 100 * count / max(total, 1)
     shown = "<0.1" if 0 < percent < 0.1 else ">99.9" if 99.9 < percent < 100 else f"{percent:.1f}"
     return f"{count:,} ({shown}%)" if count else "0"
 
 
 def histogram(column: dict[str, Any], values: np.ndarray) -> Markup:
-    """A card for one column. `values` has at least one number, and NaN where a cell is empty."""
+    """Return a column's card. `values` has at least one number, and NaN where a cell is empty."""
     known = values[~np.isnan(values)].astype(float)
     least, low, q1, median, q3, high, most = np.percentile(known, [0, 0.5, 25, 50, 75, 99.5, 100])
     # A few wild values would squeeze all the rest into one bar, so they join the end bars.
@@ -79,12 +91,13 @@ def histogram(column: dict[str, Any], values: np.ndarray) -> Markup:
 
 
 def card(column: dict[str, Any], *body: Markup) -> Markup:
+    """Return a box with a column's name and unit over `body`, and its meaning below."""
     title = tag("h3", column["name"], " ", tag("small", column["unit"]))
     return tag("div", title, *body, tag("p", column["meaning"], class_="quiet"), class_="card")
 
 
 def figure(name: str, jpegs: Sequence[bytes], lines: Sequence[str]) -> Markup:
-    """Pictures on top of one another. The checkbox in the label enlarges them, with no script."""
+    """Return pictures on top of one another, which a hidden checkbox enlarges with no script."""
     images = [
         tag("img", src=f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}", alt=alt)
         for jpeg, alt in zip(jpegs, (name, f"{name}, with what was found"), strict=False)

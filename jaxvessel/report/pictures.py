@@ -31,6 +31,7 @@ def thumbnails(preview: Preview, result: Result, folder: storage.Folder) -> tupl
 
 
 def _draw(preview: Preview, result: Result, folder: storage.Folder) -> tuple[list[np.ndarray], str]:
+    """Return RGB thumbnails without and with the layers, and a note if the input has gone."""
     index = result.row.get(preview.slice_column)
     paths: dict[str, str] = {}
     for path in sorted(result.files, key=lambda path: path.endswith(".png")):
@@ -89,8 +90,8 @@ def _read_picture(result: Result) -> Slice:
 def _read_input(
     preview: Preview, result: Result, index: int | None, shape: tuple[int, ...] | None
 ) -> np.ndarray:
-    """The input, or one slice of it, as uint8 (h, w, 1 or 3). It must still have this shape."""
-    if preview.datasets or (shape and shape[0] > 1):
+    """Read the input, or one slice, as uint8 (h, w, 1 or 3). It must still have this `shape`."""
+    if preview.datasets or (shape and shape[0] > 1) or result.name.lower().endswith(".zarr"):
         with result.input.local_path() as path:
             values, found = read_slice(path, result.name, index, preview.datasets)
         values = values.astype(np.float32) - values.min()
@@ -142,7 +143,7 @@ def _draw_ring(picture: np.ndarray, ring: Ring, row: dict[str, Any], zoom: float
 
 
 def _with_regions(under: np.ndarray, labels: np.ndarray, colour: tuple[int, ...]) -> np.ndarray:
-    """Regions are tinted and outlined, so that the tissue within them stays visible."""
+    """Tint and outline every label but 0, so that the tissue within stays visible."""
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int)
         for old, new in zip(labels.shape, under.shape, strict=False)
@@ -154,7 +155,7 @@ def _with_regions(under: np.ndarray, labels: np.ndarray, colour: tuple[int, ...]
 
 
 def _cover(values: np.ndarray, like: np.ndarray) -> np.ndarray:
-    """How much of each pixel of a thumbnail is not zero in `values`, as uint8."""
+    """Return, as uint8, how much of each pixel of the thumbnail `like` is not zero in `values`."""
     planes = np.moveaxis(np.atleast_3d(values), -1, 0)
     return _resize(np.logical_or.reduce(list(planes)) * np.uint8(255), like)
 

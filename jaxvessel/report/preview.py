@@ -31,6 +31,9 @@ class Layer:
             which is shown in place of all other layers and rings.
         colour: Red, green and blue, from 0 to 255.
         dataset: The array's key, if the file is HDF5.
+
+    >>> Layer("disc", "outline", colour=(255, 255, 0)).style
+    'outline'
     """
 
     folder: str
@@ -52,6 +55,9 @@ class Ring:
         x, y: The columns that hold its centre.
         diameter: The column that holds its diameter, once that is multiplied by `times`.
         colour: Red, green and blue, from 0 to 255.
+
+    >>> Preview(rings=(Ring("disc_x_px", "disc_y_px", "disc_diameter_px", times=3),)).rings[0].times
+    3
     """
 
     x: str

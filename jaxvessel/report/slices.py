@@ -31,9 +31,9 @@ def read_slice(
         if suffix in (".tif", ".tiff"):
             return _of_tiff(source, index, crop=bool(datasets))
         if suffix == ".zarr":
-            return _of_group(require("zarr", "em").open(source, mode="r"), index, datasets)
+            return _of_zarr(Path(str(source)), index, datasets)
         with require("h5py", "em").File(source, "r") as file:
-            return _of_group(file, index, datasets)
+            return _of_hdf5(file, index, datasets)
     except (MemoryError, UsageError):
         raise
     except Exception as error:  # each format has errors of its own
@@ -52,8 +52,20 @@ def _of_tiff(source: Path | IO[bytes], index: int | None, crop: bool) -> Slice:
         return Slice(page.asarray()[_middle(shape) if crop else ...], shape)
 
 
-def _of_group(root: Any, index: int | None, datasets: Sequence[str]) -> Slice:
-    arrays = [root] if hasattr(root, "dtype") else [root[key] for key in datasets if key in root]
+def _of_zarr(path: Path, index: int | None, datasets: Sequence[str]) -> Slice:
+    from jaxvessel.io.large import open_array
+
+    with open_array(next((path / key for key in datasets if (path / key).is_dir()), path)) as image:
+        *sides, channels = image.shape
+        shape = (1, *sides)[-3:]
+        box = _middle(shape) if datasets else (slice(None), slice(None))
+        at = shape[0] // 2 if index is None else index
+        values = image[(slice(at, at + 1), *box)][0] if len(sides) == 3 else image[box]
+        return Slice(values if channels == 3 else values[..., 0], shape)
+
+
+def _of_hdf5(root: Any, index: int | None, datasets: Sequence[str]) -> Slice:
+    arrays = [root[key] for key in datasets if key in root]
     if not arrays:
         raise ValueError(f"it has no array named {' or '.join(datasets)}")
     array = arrays[0]
@@ -63,5 +75,6 @@ def _of_group(root: Any, index: int | None, datasets: Sequence[str]) -> Slice:
 
 
 def _middle(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Return the rows and columns that are shown of a volume of (slices, height, width)."""
     starts = (max(side - _LARGEST_SIDE_PX, 0) // 2 for side in shape[1:])
     return tuple(slice(start, start + _LARGEST_SIDE_PX) for start in starts)

@@ -105,6 +105,7 @@ def _section(title: str, *body: object) -> Markup:
 
 
 def _counts(survey: Survey) -> Iterator[Markup]:
+    """Yield how many inputs are ok, failed and flagged, in all and by folder."""
     ok, failed = len(survey.names), survey.causes.total()
     counts = {"inputs": f"{ok + failed:,}", "ok": share(ok, ok + failed)}
     counts["failed"] = share(failed, ok + failed)
@@ -124,6 +125,7 @@ def _counts(survey: Survey) -> Iterator[Markup]:
 
 
 def _failures(survey: Survey) -> Iterator[Markup]:
+    """Yield the commonest causes of failure, each with some of its inputs."""
     rows: list[list[object]] = []
     common = survey.causes.most_common(_MOST_ROWS)
     for cause, count in common:
@@ -145,6 +147,7 @@ def _galleries(
     by: str | None,
     seed: int,
 ) -> Iterator[Markup]:
+    """Yield the pictures of the extremes, and `count` each of the worst, random and refused."""
     if not count:
         return
     ok = len(survey.names)
@@ -204,6 +207,7 @@ def _caption(result: Result, column: str | None, start: str) -> list[str]:
 
 
 def _distributions(survey: Survey, columns: list[dict[str, Any]]) -> Iterator[Markup]:
+    """Yield a histogram of each column of numbers, and the commonest values of the others."""
     cards, texts, empty = [], [], []
     for column in columns:
         name = column["name"]

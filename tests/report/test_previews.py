@@ -161,6 +161,10 @@ def test_a_tasks_name_decides_nothing(stripes, out, name):
 def save_stack(path, stack):
     if path.suffix == ".tif":
         tifffile.imwrite(path, stack, photometric="minisblack")
+    elif path.name.endswith(".ome.zarr"):
+        zarr.save_group(path, s0=stack)
+        pyramid = {"axes": list("zyx"), "datasets": [{"path": "s0"}]}
+        zarr.open_group(path).attrs["multiscales"] = [pyramid]
     elif path.suffix == ".zarr":
         zarr.save_group(path, raw=stack)
     else:
@@ -168,7 +172,7 @@ def save_stack(path, stack):
             file["raw"] = stack
 
 
-@pytest.mark.parametrize("suffix", [".tif", ".h5", ".zarr"])
+@pytest.mark.parametrize("suffix", [".tif", ".h5", ".zarr", ".ome.zarr"])
 def test_a_volume_shows_the_chosen_slice_or_says_why_not(tmp_path, out, suffix):
     stack = np.full((5, 40, 40), 1000, np.uint16)
     stack[3, :20] = 3000
