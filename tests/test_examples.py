@@ -7,6 +7,8 @@ volumes/    cells.h5, with four neurons in sixteen fragments
 
 import doctest
 import importlib
+import inspect
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -26,6 +28,22 @@ MODULES = [
     for path in sorted((home / package).rglob("*.py"))
     if ">>> " in path.read_text()
 ]
+
+PACKAGES = ["", ".archive", ".choroid", ".em", ".engine", ".fundus.measure", ".io", ".metrics"]
+PACKAGES += [".training"]
+ALSO_IN_THE_MANUAL = [
+    *("fundus.frame:read_frame", "fundus.som:som_model", "models:Model", "models:save_model"),
+    *("io.large:open_array", "io.large:write_tiff", "io.tables:read_table"),
+    *("report:Layer", "report:Preview"),
+]
+
+
+def test_every_public_function_and_class_has_an_example():
+    packages = [importlib.import_module(f"jaxvessel{name}") for name in PACKAGES]
+    public = [getattr(package, name) for package in packages for name in package.__all__]
+    public += [pkgutil.resolve_name(f"jaxvessel.{name}") for name in ALSO_IN_THE_MANUAL]
+    defined = (each for each in public if inspect.isfunction(each) or inspect.isclass(each))
+    assert not {each.__qualname__ for each in defined if ">>> " not in (each.__doc__ or "")}
 
 
 @pytest.fixture(scope="module")

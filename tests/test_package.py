@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import jaxvessel
 from jaxvessel import io
 
 ROOT = Path(__file__).parents[1]
@@ -57,10 +56,6 @@ def test_a_name_with_an_underscore_is_used_only_by_its_own_module():
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules
         ]
         assert not [name for name in names if re.match("_[^_]", name)], path
-
-
-def test_every_public_name_resolves_and_is_documented():
-    assert all(getattr(jaxvessel, name).__doc__ for name in jaxvessel.__all__)
 
 
 def test_the_wheel_runs_the_demo_away_from_the_checkout(tmp_path):
