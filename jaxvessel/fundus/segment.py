@@ -11,7 +11,7 @@ from jaxvessel.errors import InputError, UsageError
 from jaxvessel.fundus.field import is_disc
 from jaxvessel.fundus.frame import Frame, Picture, read_frame
 from jaxvessel.fundus.models import ModelSource, load_fundus_model, target_of
-from jaxvessel.models import PRECISIONS
+from jaxvessel.models import check_precision
 from jaxvessel_kernels.maps import resize
 
 # The share of the field that must be vessel for a picture to count as a retina; training
@@ -165,8 +165,7 @@ def _check_options(options: dict[str, Any]) -> None:
     """Refuse a wrong engine option here, since a SOM model makes no engine that would."""
     if unknown := sorted(options.keys() - {"precision", "batch_size", "devices"}):
         raise UsageError(f"there is no option named {' or '.join(unknown)}")
-    if (precision := options.get("precision")) not in (None, *PRECISIONS):
-        raise UsageError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    check_precision(options.get("precision"))
 
 
 def _lacks_vessels(result: Segmentation) -> bool:

@@ -25,7 +25,7 @@ from jaxvessel.generic.model import (
 from jaxvessel.generic.pickling import pickle_network
 from jaxvessel.io.large import new_tiff, write_tiff
 from jaxvessel.io.samples import open_samples
-from jaxvessel.models import PRECISIONS, Model
+from jaxvessel.models import Model, check_precision
 from jaxvessel.report import Layer, Preview
 
 if TYPE_CHECKING:
@@ -103,8 +103,7 @@ def predict_archive(
         given = [name for name in (*sizes, "batch_axis") if options[name] is not None]
         if given := given + ["threshold"] * (threshold is not None):
             raise UsageError(f"a model takes no {given[0]}; that is for your own networks")
-        if precision not in (None, *PRECISIONS):
-            raise UsageError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+        check_precision(precision)
         maps = "probabilities" if probabilities else None
         task = PredictTask(model, model.checksum, options, True, maps, None, scaling, classes)
     else:

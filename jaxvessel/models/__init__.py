@@ -1,7 +1,7 @@
 """Networks, the model file and the shipped models. Only `networks` and its kin import JAX."""
 
 from jaxvessel.models.file import Model, load_model, save_model, shipped_models
-from jaxvessel.models.precision import PRECISIONS, choose_backend
+from jaxvessel.models.precision import PRECISIONS, check_precision, choose_backend
 from jaxvessel.models.tiling import Backend, Tiling
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "Backend",
     "Model",
     "Tiling",
+    "check_precision",
     "choose_backend",
     "load_model",
     "save_model",

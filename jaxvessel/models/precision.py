@@ -11,6 +11,12 @@ from jaxvessel.models.tiling import Backend
 PRECISIONS = ("int8", "float32", "bfloat16")
 
 
+def check_precision(precision: str | None) -> None:
+    """Raise a `UsageError` unless `precision` is one of `PRECISIONS`, or None for the default."""
+    if precision not in (None, *PRECISIONS):
+        raise UsageError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+
+
 def choose_backend(
     model: Model | None, devices: Sequence[Any], precision: str | None = None
 ) -> Backend:
@@ -27,8 +33,7 @@ def choose_backend(
         >>> choose_backend(None, jax.devices("cpu")).dtype
         'float32'
     """
-    if precision not in (None, *PRECISIONS):
-        raise UsageError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    check_precision(precision)
     calibrated = model is not None and model.calibration_checksum is not None
     if precision == "int8" and not calibrated:
         raise UsageError(
