@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def program() -> int:
-    """`main` in a process of its own, which may therefore tune the garbage collector."""
+    """Run `main` in a process of its own, which may therefore tune the garbage collector."""
     # JAX, Flax and Numba make a million lasting objects. Full sweeps of them while they load, and
     # once more at exit, would take a fifth of a short run. Young garbage is swept as usual.
     gc.set_threshold(700, 10, 200)

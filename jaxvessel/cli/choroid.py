@@ -4,14 +4,16 @@ import argparse
 from typing import Any
 
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
+from jaxvessel.cli.command import add_command
 
 _OPTIONS = ("spacing_um", "slices", "pattern", "eye", "first_scan", "fovea", "series")
 _METHOD_OPTIONS = ("method", "model", "without", "min_coverage", "overlays")
 
 
 def add_parser(commands: Any) -> None:
+    """Add `choroid` and its options to the commands."""
     summary = "find and measure the choroid in OCT scans"
-    parser = commands.add_parser("choroid", help=summary, description=f"F{summary[1:]}.")
+    parser = add_command(commands, "choroid", summary, run)
     add_archive_options(parser)
     add = parser.add_argument_group("what the files do not say").add_argument
     add(
@@ -65,10 +67,10 @@ def add_parser(commands: Any) -> None:
         help="leave a value empty if less of its region could be measured (default: 0.75)",
     )
     add("--overlays", action="store_true", help="draw every B-scan of a volume, not only one")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Measure the scans, and return 1 if any failed."""
     from jaxvessel.choroid import choroid_archive
 
     options = {name: getattr(args, name) for name in _OPTIONS + _METHOD_OPTIONS}

@@ -22,6 +22,7 @@ _VOLUME = "an HDF5 file, a TIFF stack or a Zarr store"
 
 
 def add_parser(commands: Any) -> None:
+    """Add `em`, with its four commands, to the commands."""
     summary = "segment neurons in electron microscopy"
     parser = commands.add_parser("em", help=summary, description=summary)
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -150,6 +151,7 @@ def _add_shared(parser: argparse.ArgumentParser, default: str, order: str) -> An
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return those of the named options that the user gave."""
     return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
@@ -161,6 +163,7 @@ def _open(paths: list[str], args: argparse.Namespace, stack: ExitStack) -> list[
 
 
 def _model(args: argparse.Namespace) -> Any:
+    """Load the model, with any settings that the options override."""
     from jaxvessel.em.model import load_em_model
 
     model = load_em_model(args.model, args.axes).for_sources(_given(args, *_ROLES))

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from jaxvessel.cli.command import add_command
 from jaxvessel.errors import UsageError
 from jaxvessel.files import local_path
 
@@ -14,8 +15,9 @@ _OPTIONS = (
 
 
 def add_parser(commands: Any) -> None:
+    """Add `evaluate` and its options to the commands."""
     summary = "score a model, an output folder or a second observer against labels"
-    parser = commands.add_parser("evaluate", help=summary, description=summary.capitalize() + ".")
+    parser = add_command(commands, "evaluate", summary, run)
     add = parser.add_argument
     add(
         "index",
@@ -60,14 +62,15 @@ def add_parser(commands: Any) -> None:
     add("--group-by", metavar="COLUMN|LIST.csv", help="also pool by group, such as by diagnosis")
     add("--errors", action="store_true", help="draw false positives red and misses blue; needs -o")
     add("--mean", action="store_true", help="print means over photographs, not pooled scores")
-    parser.set_defaults(run=run)
 
 
 def probability_or_rule(text: str) -> float | str:
+    """Parse --threshold: a number, or a rule such as best-dice."""
     return text if text.startswith("best") else float(text)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the scores, and return 1 if any input could not be scored."""
     if args.errors and not args.out:
         raise UsageError("--errors needs -o FOLDER")
     local_path(args.out or "")

@@ -33,7 +33,7 @@ def job_arguments(words: Sequence[str]) -> list[str]:
 
 
 def _check_out(pieces: list[str]) -> None:
-    """`/site1 /site2 results` must not become one input, with "/site2 results" as the output."""
+    """Exit if OUT seems relative. `/site1 /site2 results` must not write in "/site2 results"."""
     for count in range(1, len(pieces)):
         if storage.exists(start := " ".join(pieces[:count])):
             sys.exit(

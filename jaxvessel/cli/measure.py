@@ -4,14 +4,18 @@ import argparse
 from typing import Any
 
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
+from jaxvessel.cli.command import add_command
 
 _OPTIONS = ("disc", "fov", "vessels", "pixel_size_um", "disc_diameter_um")
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
+    """Add `measure` and its options to the commands."""
+    parser = add_command(
+        commands,
         "measure",
-        help="measure vessel masks that you made or corrected",
+        "measure vessel masks that you made or corrected",
+        run,
         description="Measure vessel masks: white on black, or arteries red, veins blue and "
         "crossings green. INPUT may be an output folder of `jaxvessel segment`. "
         "For photographs, use `jaxvessel segment --measure`.",
@@ -23,10 +27,10 @@ def add_parser(commands: Any) -> None:
     add("--fov", metavar="FOLDER", help="field-of-view masks; without, the whole frame is retina")
     add("--vessels", metavar="FOLDER", help="masks of all vessels, if the inputs show only some")
     add_scale_options(group)
-    parser.set_defaults(run=run)
 
 
 def add_scale_options(group: Any) -> None:
+    """Add the options that give lengths in microns, which `segment` has too."""
     group.add_argument(
         "--pixel-size-um",
         type=float,
@@ -42,6 +46,7 @@ def add_scale_options(group: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Measure the masks, and return 1 if any failed."""
     from jaxvessel.fundus.measure.task import measure_archive
 
     options = {name: getattr(args, name) for name in _OPTIONS} | archive_keywords(args)

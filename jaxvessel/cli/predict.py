@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
+from jaxvessel.cli.command import add_command
 from jaxvessel.errors import UsageError
 
 _OPTIONS = (
@@ -16,8 +17,9 @@ _OPTIONS = (
 
 
 def add_parser(commands: Any) -> None:
+    """Add `predict` and its options to the commands."""
     summary = "label images of any kind and size, with a generic model or your own network"
-    parser = commands.add_parser("predict", help=summary, description=summary.capitalize() + ".")
+    parser = add_command(commands, "predict", summary, run)
     add_archive_options(parser)
     group = parser.add_argument_group("what to run")
     add = group.add_mutually_exclusive_group(required=True).add_argument
@@ -37,10 +39,10 @@ def add_parser(commands: Any) -> None:
     add("--stride-px", type=_sides, metavar="N", help="between windows, if it gives one answer")
     add("--labels", action="store_true", help="write the number of the largest output, not maps")
     add("--threshold", type=float, metavar="X", help="with --labels, to cut a single output")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the model or network on the inputs, and return 1 if any failed."""
     from jaxvessel.generic.task import predict_archive
 
     if args.network and (args.ray or (args.processes or 1) > 1):

@@ -3,10 +3,13 @@
 import argparse
 from typing import Any
 
+from jaxvessel.cli.command import add_command
+
 
 def add_parser(commands: Any) -> None:
+    """Add `report` and its options to the commands."""
     summary = "write one offline HTML page that shows whether to trust an output folder"
-    parser = commands.add_parser("report", help=summary, description=f"W{summary[1:]}.")
+    parser = add_command(commands, "report", summary, run)
     add = parser.add_argument
     add("out", metavar="OUT", help="an output folder or URL")
     add("-o", "--page", metavar="FILE.html", help="default: OUT/report.html")
@@ -15,10 +18,10 @@ def add_parser(commands: Any) -> None:
     )
     add("--worst-by", metavar="COLUMN", help="show this column's lowest values (default: quality)")
     add("--seed", type=int, default=0, metavar="N", help="picks the random gallery")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Write the report, and print where it is."""
     from jaxvessel.report import write_report
 
     options = {name: getattr(args, name) for name in ("pictures", "worst_by", "seed")}

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
+from jaxvessel.cli.command import add_command
 from jaxvessel.cli.measure import add_scale_options
 
 _OPTIONS = (
@@ -21,8 +22,9 @@ _OPTIONS_TO_MEASURE = ("measure", "av_model", "disc_model", *_SCALES)
 
 
 def add_parser(commands: Any) -> None:
+    """Add `segment` and its options to the commands."""
     summary = "find the vessels in fundus photographs"
-    parser = commands.add_parser("segment", help=summary, description=summary.capitalize() + ".")
+    parser = add_command(commands, "segment", summary, run)
     add_archive_options(parser)
     add = parser.add_argument_group("segmenting").add_argument
     add(
@@ -58,10 +60,10 @@ def add_parser(commands: Any) -> None:
     )
     add("--av-model", metavar="FILE", help="your own artery and vein model")
     add("--disc-model", metavar="FILE", help="your own optic disc model")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Segment the inputs, and return 1 if any failed."""
     from jaxvessel.fundus.task import segment_archive
 
     options = {name: getattr(args, name) for name in _OPTIONS + _OPTIONS_TO_MEASURE}

@@ -3,10 +3,13 @@
 import argparse
 from typing import Any
 
+from jaxvessel.cli.command import add_command
+
 
 def add_parser(commands: Any) -> None:
+    """Add `summary` and its options to the commands."""
     summary = "write one row for each participant, the flow of exclusions and the methods"
-    parser = commands.add_parser("summary", help=summary, description=f"W{summary[1:]}.")
+    parser = add_command(commands, "summary", summary, run)
     add = parser.add_argument
     add("out", metavar="OUT", help="an output folder or URL")
     add(
@@ -42,10 +45,10 @@ def add_parser(commands: Any) -> None:
     add("--keep", **many, metavar="CODE", help="do not exclude for this reason, such as blurred")
     add("--xlsx", action="store_true", help="also write summary.xlsx, which keeps leading zeros")
     add("-o", "--to", metavar="FOLDER", help="where to write (default: OUT)")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Write the summary, and return 1 if it is provisional."""
     from jaxvessel.study import write_summary
 
     only: dict[str, list[str]] = {}

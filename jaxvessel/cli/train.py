@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from jaxvessel.cli.command import add_command
+
 _OPTIONS = (
     *("labels", "recipe", "start_from", "datasets", "validation_share", "seed"),
     *("steps", "batch_size", "crop_px", "learning_rate", "teacher", "mirror"),
@@ -10,9 +12,12 @@ _OPTIONS = (
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
+    """Add `train` and its options to the commands."""
+    parser = add_command(
+        commands,
         "train",
-        help="train or fine-tune a model, for fundus photographs, OCT or any other images",
+        "train or fine-tune a model, for fundus photographs, OCT or any other images",
+        run,
         description="Train on a folder of images, or on the train rows of an index. "
         "Run it again to resume.",
     )
@@ -49,10 +54,10 @@ def add_parser(commands: Any) -> None:
         const=False,
         help="for generic: do not mirror or turn the images, as when left and right are classes",
     )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Train a model and save it."""
     from jaxvessel.trainers import train
 
     given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
