@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxvessel.archive import not_done, read_record, read_table, storage
-from jaxvessel.archive.store.outdated import outdated_inputs
+from jaxvessel.archive.store.outdated import excluded_inputs, outdated_inputs
 from jaxvessel.errors import UsageError
 from jaxvessel.study.protocol import FILE, Measure, Protocol
 from jaxvessel.study.released import RELEASED
@@ -76,7 +76,7 @@ class Run:
         if not (given and run.listed and (gone := done.difference(given))):
             return run
         from_list = np.any([run.texts(column).map(bool) for column in run.listed], 0)
-        withdrawn = table["input"].filter(from_list & run.is_named(list(gone)))
+        withdrawn = table["input"].filter(from_list & run.is_named([*gone - excluded_inputs(out)]))
         return replace(run, withdrawn=withdrawn.to_pylist())
 
     @classmethod

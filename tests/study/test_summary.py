@@ -253,6 +253,12 @@ def test_a_participant_who_is_taken_off_the_list_leaves_the_summary(tmp_path):
     assert write_summary(out, "participant_id", keep="withdrawn").table.num_rows == 3
 
 
+def test_parts_of_a_list_may_be_run_one_after_another(tmp_path):
+    for part in "00[0-3]*", "00[4-7]*":
+        out = run_cohort(tmp_path, COHORT[:8], include=part)
+    assert "withdrawn" not in flow_of(write_summary(out, "participant_id"))
+
+
 def test_files_may_leave_a_folder_once_they_are_done(tmp_path):
     (tmp_path / "in").mkdir()
     for name in "a", "b":

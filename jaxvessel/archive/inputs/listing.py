@@ -53,6 +53,7 @@ class Lister:
         exclude: Sequence[str] = (),
     ) -> None:
         self.passed_over: Counter[str] = Counter()
+        self.excluded: list[str] = []  # the names that `include` and `exclude` left out
         self.new_listings: dict[str, bytes] = {}  # for the run to save in `out`
         self.companions = {key: f and storage.locate(f) for key, f in task.companions().items()}
         self._group = None if type(task).group is Task.group else task.group
@@ -105,6 +106,7 @@ class Lister:
                     yield entry._replace(problem=problem)
             elif self._is_excluded(entry.name):
                 self.passed_over["excluded"] += 1
+                self.excluded.append(entry.name)
             else:
                 yield entry
 

@@ -15,6 +15,7 @@ from jaxvessel.archive.inputs.finder import Finder
 from jaxvessel.archive.inputs.listing import Lister
 from jaxvessel.archive.inputs.names import base_name, fold, safe_name, without_query
 from jaxvessel.archive.store import storage
+from jaxvessel.archive.store.outdated import note_excluded
 from jaxvessel.errors import UsageError, hide_secrets, printable
 from jaxvessel.parallel import ordered_map
 
@@ -60,6 +61,8 @@ def list_inputs(locations: Sequence[str], lister: Lister, path_column: str | Non
     if not entries:
         passed = lister.passed_over.total()
         raise UsageError(f"found no inputs in {', '.join(locations[:3])} ({passed} passed over)")
+    if has_list:
+        lister.new_listings.update(note_excluded(locations, lister.excluded))
     if has_list and (unlisted := _unlisted_beside(entries, lister)):
         files = f"{len(unlisted):,} file{'s' * (len(unlisted) > 1)}"
         log.warning(

@@ -1,15 +1,19 @@
-"""Finds the rows whose pictures a person has edited since they were measured."""
+"""Finds the rows that no longer stand: their pictures were edited, or their list dropped them."""
 
+import json
 import os
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
 
 from jaxvessel.archive.store import storage
 from jaxvessel.archive.store.corrections import correctable, is_stale
 from jaxvessel.archive.store.edits import Saved, State, state_of
+from jaxvessel.archive.store.journal import sources_mark
 from jaxvessel.archive.store.results import open_index, read_record
 from jaxvessel.archive.store.storage import Folder, Status
 from jaxvessel.archive.store.tables import PARQUET
+
+_EXCLUDED = f"{storage.STATE}/excluded"
 
 
 def outdated_inputs(out: str | os.PathLike[str], folders: Collection[str]) -> list[str]:
@@ -45,6 +49,20 @@ def outdated_inputs(out: str | os.PathLike[str], folders: Collection[str]) -> li
                 for name, saved in correctable(record.saved(), folders).items()
             )
         ]
+
+
+def note_excluded(locations: Sequence[str], names: list[str]) -> dict[str, bytes]:
+    """Return, by its path, the file that keeps the names which a run's globs left out."""
+    return {f"{_EXCLUDED}/{sources_mark(locations)}": json.dumps(names).encode()}
+
+
+def excluded_inputs(out: str | os.PathLike[str]) -> set[str]:
+    """Return the names that the last run on each list passed over, though the list has them."""
+    folder, names = Folder(storage.locate(out)), set[str]()
+    for file in folder.names(_EXCLUDED):
+        with suppress(ValueError):  # torn by a power cut; the next run writes it again
+            names.update(json.loads(storage.read_file(folder.path(f"{_EXCLUDED}/{file}"))))
+    return names
 
 
 def _date_ns(folder: Folder, name: str) -> int:
