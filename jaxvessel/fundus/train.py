@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import os
 from collections import Counter
 from dataclasses import asdict, replace
@@ -32,7 +31,7 @@ from jaxvessel.fundus.training_rows import check_retinas, choose_rows, choose_te
 from jaxvessel.models import Model, save_model
 from jaxvessel.models.networks import load_network, new_network, weights_of
 from jaxvessel.training import fit, muon, training_dtype
-from jaxvessel.training.camera import degrade, impair
+from jaxvessel.training.camera import change_if, degrade, impair
 from jaxvessel.training.crops import Pool, draw_crop, draw_pictures, release_pages
 
 _EXACT_SHARE = 0.4
@@ -110,7 +109,7 @@ def train_fundus(
     @nnx.jit
     def validation_batch(network: Any, pool: Pool, key: Array) -> tuple[Array, Array, Array]:
         image, inside, labels, weight = _batch(pool, key, unchanged, 1)
-        scored = jnp.broadcast_to(weight > 0.5, labels.shape)
+        scored = jnp.broadcast_to(weight > weight.max() / 2, labels.shape)
         return jax.nn.sigmoid(_logits(network, image, inside)), labels > 0.5, scored
 
     def validate(network: Any) -> dict[str, float]:
@@ -148,6 +147,7 @@ def train_fundus(
         identity=hashlib.sha256(repr(about).encode()).hexdigest() + digest,
         validate=validate,
         progress=progress,
+        in_parts=True,
     )
     weights = weights_of(network)
     if parent and (share := recipe.parent_share):
@@ -199,33 +199,32 @@ def _check_recipe(recipe: Recipe, step_px: int) -> None:
 def _batch(
     pool: Pool, key: Array, recipe: Recipe, exact_share: float
 ) -> tuple[Array, Array, Array, Array]:
-    """Draw images (n, s, s, 3), fields (n, s, s), labels (n, s, s, classes) and loss weights."""
+    """Draw images (n, s, s, 3), fields (n, s, s), labels (n, s, s, classes) and loss weights.
+
+    The weights (n, s, s, 1) have a mean of 1.
+    """
 
     def example(key: Array) -> tuple[Array, Array, Array, Array]:
-        where, rim = jax.random.split(key)
+        where, rim, camera, fault, chance = jax.random.split(key, 5)
         crop = draw_crop(
             pool, where, side_px=recipe.crop_px, zoom=recipe.zoom, exact_share=exact_share
         )
         # A supplied mask may lie a little inside or outside of the one that would be found.
         inside = crop[..., INSIDE] > jax.random.uniform(rim, minval=1, maxval=254)
         weight = crop[..., SCORED] / 255 * inside
-        return crop[..., RGB], inside, crop[..., LABELS] / 255, weight[..., None]
+        image, lots = crop[..., RGB], jax.random.uniform(chance, (2,))
+        if recipe.degradation:
+            change = partial(degrade, key=camera, strength=max(1, recipe.degradation))
+            image = change_if(lots[0] < recipe.degradation, change, image)
+        if recipe.impaired_share:
+            image = change_if(lots[1] < recipe.impaired_share, partial(impair, key=fault), image)
+        return image, inside, crop[..., LABELS] / 255, weight[..., None]
 
-    keys = jax.random.split(key, (3, recipe.batch_size))
-    image, inside, labels, weight = jax.vmap(example)(keys[0])
-    # Each change goes to fixed places in the batch, so no time is spent on the other crops. The
-    # two spans overlap by as much as they would by chance.
-    degraded = min(recipe.batch_size, math.ceil(recipe.degradation * recipe.batch_size))
-    impaired = round(recipe.impaired_share * recipe.batch_size)
-    first = impaired - round(impaired * degraded / recipe.batch_size)
-    strength = recipe.degradation * recipe.batch_size / max(1, degraded)
-    spans = slice(first, first + degraded), slice(0, impaired)
-    changes: tuple[Any, ...] = partial(degrade, strength=strength), impair
-    for change, span, its_keys in zip(changes, spans, keys[1:], strict=True):
-        if span.stop > span.start:
-            image = jax.lax.optimization_barrier(image)
-            image = image.at[span].set(jax.vmap(change)(image[span], its_keys[span]))
-    return image, inside, labels, weight
+    keys = jax.random.split(key, recipe.batch_size)
+    # One by one, a CPU skips each change that a crop does not get.
+    at_once = None if jax.default_backend() == "cpu" else recipe.batch_size
+    image, inside, labels, weight = jax.lax.map(example, keys, batch_size=at_once)
+    return image, inside, labels, weight / (weight.mean() + 1e-6)
 
 
 def _logits(network: Any, image: Array, inside: Array) -> Array:
@@ -240,4 +239,4 @@ def _loss(logits: Array, labels: Array, weight: Array, target: str) -> Array:
         lead = labels[..., :1] - labels[..., 1:]
         gap = logits[..., :1] - logits[..., 1:]
         errors += abs(lead) * optax.sigmoid_binary_cross_entropy(gap, (lead > 0).astype(gap.dtype))
-    return (errors * weight).mean() / (weight.mean() + 1e-6)
+    return (errors * weight).mean()

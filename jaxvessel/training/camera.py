@@ -1,5 +1,8 @@
 """Makes a photograph look as if another camera had taken it, of another eye."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +10,13 @@ from jax import Array, lax
 
 from jaxvessel.training import jpeg
 from jaxvessel.training.draws import Draws
-from jaxvessel.training.planes import along_both_axes, area_matrix, bilinear_matrix, mix_channels
-
-_BLUR_RADIUS_PX = 5
+from jaxvessel.training.planes import (
+    along_both_axes,
+    area_matrix,
+    bilinear_matrix,
+    gaussian_matrix,
+    mix_channels,
+)
 
 
 def degrade(image: Array, key: Array, strength: float = 1.0) -> Array:
@@ -26,13 +33,21 @@ def degrade(image: Array, key: Array, strength: float = 1.0) -> Array:
     key, noise_key = jax.random.split(key)
     draws = Draws(key, 4096, strength)
     x = jnp.moveaxis(image, -1, 0) / 255
-    for change in (_lesions, _haze, _colour, _black_level, _sharpness):
-        x = change(lax.optimization_barrier(x), draws)  # or XLA repeats earlier steps in later ones
-    grain = lax.optimization_barrier(jax.random.normal(noise_key, x.shape))
-    grain = jnp.where(draws.between(0, 1) < 0.5, grain, grain[:1])
-    x = x + grain * draws.chance(0.3) * draws.between(0, 0.17) ** 2 * jnp.sqrt(jnp.maximum(x, 0.02))
-    x = lax.optimization_barrier(_monochrome(lax.optimization_barrier(jnp.clip(x, 0, 1)), draws))
-    x = jnp.where(draws.chance(0.25), jpeg.compress(x, draws.between(60, 98)), x)
+    changes: list[tuple[float, Callable[[Array, Draws], Array]]] = [
+        (0.36, _lesions),
+        (0.2, _haze),
+        (0.4, _uneven_light),
+        (0.65, _colour),
+        (0.17, _underexposed),
+        (0.08, _black_level),
+        (0.36, _sharpness),
+        (0.3, partial(_grain, key=noise_key)),
+        (0.03, _no_blue),
+        (0.12, _monochrome),
+        (0.25, lambda x, draws: jpeg.compress(jnp.clip(x, 0, 1), draws.between(60, 98))),
+    ]
+    for probability, change in changes:
+        x = change_if(draws.chance(probability), partial(change, draws=draws), x)
     return jnp.moveaxis(jnp.round(255 * jnp.clip(x, 0, 1)), 0, -1)
 
 
@@ -66,19 +81,21 @@ def impair(image: Array, key: Array) -> Array:
     onto_sensor, back = [], []
     for _axis in range(2):
         offset = jnp.floor(draws.between(0, jpeg.BLOCK_PX))
-        sigma = sigma_px * draws.between(0.8, 1.2) + 0.01
-        blur = jnp.exp(-0.5 * ((pixels[:, None] - pixels[None]) / sigma) ** 2)
-        blur = jnp.where(blur > 1e-4, blur, 0)  # denormal numbers are slow
+        blur = gaussian_matrix(sigma_px * draws.between(0.8, 1.2) + 0.01, side)
         centres = (sensor - offset + 0.5) * pitch_px - 0.5
-        onto_sensor.append(area_matrix(centres, pitch_px, side) @ (blur / blur.sum(1)[:, None]))
+        onto_sensor.append(area_matrix(centres, pitch_px, side) @ blur)
         back.append(bilinear_matrix((pixels + 0.5) / pitch_px - 0.5 + offset, len(sensor)))
     x = along_both_axes(onto_sensor[0], onto_sensor[1], x)
     grain = jax.random.uniform(noise_key, x.shape, minval=-(3**0.5), maxval=3**0.5)
-    x = jnp.clip(x + hazy * draws.between(0, 2 / 255) * lax.optimization_barrier(grain), 0, 1)
-    x = lax.optimization_barrier(jnp.round(255 * x) / 255)
-    x = jnp.where(compressed, jpeg.compress(x, 15 * 4 ** draws.between(0, 1)), x)
+    x = jnp.round(255 * jnp.clip(x + hazy * draws.between(0, 2 / 255) * grain, 0, 1)) / 255
+    x = change_if(compressed, partial(jpeg.compress, quality=draws.factor(15, 60)), x)
     x = along_both_axes(back[0], back[1], x)
     return jnp.moveaxis(jnp.round(255 * jnp.clip(x, 0, 1)), 0, -1)
+
+
+def change_if(condition: Array, change: Callable[[Array], Array], x: Array) -> Array:
+    """Make a change or skip it. A branch also stops XLA from repeating it inside later steps."""
+    return jnp.asarray(lax.cond(condition, change, lambda x: x, x))
 
 
 def _lesions(x: Array, draws: Draws) -> Array:
@@ -89,62 +106,67 @@ def _lesions(x: Array, draws: Draws) -> Array:
     blots = jnp.cos(mix) * fine + jnp.sin(mix) * coarse
     dark = jnp.clip((blots - draws.between(1.6, 2.8)) * draws.between(1, 5), 0, 1)
     bright = jnp.clip((-blots - draws.between(1.2, 2.6)) * draws.between(1, 5), 0, 1)
-    dark *= draws.chance(0.2) * draws.between(0.1, 0.45)
-    bright *= draws.chance(0.2) * draws.between(0.1, 0.7)
+    kind = draws.between(0, 1)  # in the middle, both
+    dark *= (kind < 0.55) * draws.between(0.1, 0.45)
+    bright *= (kind > 0.45) * draws.between(0.1, 0.7)
     blood, lipid = np.array([0.4, 1, 0.7], np.float32), np.array([0.4, 1, 0.6], np.float32)
     return x * (1 - blood[:, None, None] * dark[None] + lipid[:, None, None] * bright[None])
 
 
 def _haze(x: Array, draws: Draws) -> Array:
-    """A cataract's veil, and uneven light."""
-    side = x.shape[-1]
-    veil = draws.chance(0.2) * draws.between(0.1, 0.6) * (1 + 0.2 * draws.field(3, side))[None]
+    """Lay a cataract's veil over the picture."""
+    veil = draws.between(0.1, 0.6) * (1 + 0.2 * draws.field(3, x.shape[-1]))[None]
     level = x.mean((1, 2), keepdims=True)
-    x = x + jnp.clip(veil, 0, 0.8) * (level + draws.between(0, 0.2) - x)
-    return x * jnp.exp(draws.chance(0.4) * draws.between(0, 0.35) * draws.field(3, side))[None]
+    return x + jnp.clip(veil, 0, 0.8) * (level + draws.between(0, 0.2) - x)
+
+
+def _uneven_light(x: Array, draws: Draws) -> Array:
+    return x * jnp.exp(draws.between(0, 0.35) * draws.field(3, x.shape[-1]))[None]
 
 
 def _colour(x: Array, draws: Draws) -> Array:
-    varied = draws.chance(0.65)
     grey = _luma(x)
-    x = grey + (x - grey) * (1 + varied * draws.between(-0.35, 0.2))
-    gamma = jnp.exp(varied * (draws.between(-0.35, 0.35) + draws.between(-0.12, 0.12, 3, 1, 1)))
-    gain = varied * (draws.between(-0.35, 0.25) + draws.between(-0.25, 0.25, 3, 1, 1))
-    gain -= draws.chance(0.1) * draws.between(0, 1.2)  # underexposed
-    gain -= (
-        draws.chance(0.08) * draws.between(0, 1) * np.array([0, 1, 2], np.float32)[:, None, None]
-    )  # red
+    x = grey + (x - grey) * draws.between(0.65, 1.2)
+    gamma = jnp.exp(draws.between(-0.35, 0.35) + draws.between(-0.12, 0.12, 3, 1, 1))
+    gain = draws.between(-0.35, 0.25) + draws.between(-0.25, 0.25, 3, 1, 1)
     return jnp.exp(gamma * jnp.log(jnp.maximum(x, 1e-6)) + gain)
+
+
+def _underexposed(x: Array, draws: Draws) -> Array:
+    """Dim all channels, or only green and blue."""
+    evenly = draws.between(0, 1) < 0.55
+    loss = jnp.where(evenly, 1.2, np.array([0, 1, 2], np.float32)) * draws.between(0, 1)
+    return x * jnp.exp(-loss)[:, None, None]
 
 
 def _black_level(x: Array, draws: Draws) -> Array:
     """Cut off the shadows, as some cameras do. Where no green is left, vessels show only in red."""
-    crushed = draws.chance(0.08)
     level = jnp.minimum(draws.between(0.5, 1.2) * x[1].mean(), 0.7 * x[0].mean())
-    return jnp.maximum(x - crushed * level, 0) * (1 + crushed * draws.between(0, 0.8))
+    return jnp.maximum(x - level, 0) * draws.between(1, 1.8)
 
 
 def _sharpness(x: Array, draws: Draws) -> Array:
-    sigma = 0.4 + draws.between(0, 1.35) ** 2
-    taps = jnp.exp(-0.5 * (np.arange(-_BLUR_RADIUS_PX, _BLUR_RADIUS_PX + 1) / sigma) ** 2)
+    """Blur the picture or, less often, sharpen it."""
+    blur = gaussian_matrix(0.4 + draws.between(0, 1.35) ** 2, x.shape[-1])
+    amount = jnp.where(draws.between(0, 1) < 0.7, 1, draws.between(-1.5, 0))
+    return x + amount * (along_both_axes(blur, blur, x) - x)
 
-    def smooth(planes: Array, axis: int) -> Array:
-        padding = [(_BLUR_RADIUS_PX,) * 2 if a == axis else (0, 0) for a in range(planes.ndim)]
-        # The barrier stops XLA from computing each pixel again for every tap that reads it.
-        padded, side = lax.optimization_barrier(jnp.pad(planes, padding)), planes.shape[axis]
-        shifted = (lax.slice_in_dim(padded, i, i + side, axis=axis) for i in range(len(taps)))
-        return jnp.asarray(sum(tap * plane for tap, plane in zip(taps, shifted, strict=True)))
 
-    covered = lax.optimization_barrier(smooth(jnp.ones(x.shape[-1]), 0))
-    blurred = smooth(smooth(x, 1), 2) / jnp.outer(covered, covered)[None]
-    amount = jnp.where(draws.chance(0.25), 1, draws.chance(0.15) * draws.between(-1.5, 0))
-    return x + amount * (blurred - x)
+def _grain(x: Array, draws: Draws, key: Array) -> Array:
+    grain = jax.random.normal(key, x.shape)
+    grain = jnp.where(draws.between(0, 1) < 0.5, grain, grain[:1])
+    return x + grain * draws.between(0, 0.17) ** 2 * jnp.sqrt(jnp.maximum(x, 0.02))
+
+
+def _no_blue(x: Array, draws: Draws) -> Array:
+    """Take out blue, which a scanning laser does not have."""
+    return x.at[2].set(0)
 
 
 def _monochrome(x: Array, draws: Draws) -> Array:
-    """Greyscale, red-free, or a scanning laser's missing blue."""
-    x = x * jnp.where(draws.chance(0.03), np.array([1, 1, 0], np.float32), 1)[:, None, None]
-    return jnp.where(draws.chance(0.12), jnp.where(draws.between(0, 1) < 0.5, _luma(x), x[1:2]), x)
+    """Make the picture grey or red-free."""
+    x = jnp.clip(x, 0, 1)
+    return jnp.broadcast_to(jnp.where(draws.between(0, 1) < 0.5, _luma(x), x[1:2]), x.shape)
 
 
 def _luma(x: Array) -> Array:

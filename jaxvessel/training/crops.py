@@ -99,10 +99,11 @@ def draw_crop(
     bearing = 2 * jnp.pi * u[6]
     centre = jnp.round(shape / 2 + radii * jnp.stack([jnp.sin(bearing), jnp.cos(bearing)]))
 
-    steps = (jnp.arange(side_px, dtype=jnp.float32) - side_px // 2) * scale
-    down, across = steps[:, None], steps[None, :] * stretch
-    y = centre[0] + jnp.cos(angle) * down - jnp.sin(angle) * across
-    x = centre[1] + jnp.sin(angle) * down + jnp.cos(angle) * across
+    # As a product of matrices, since XLA's CPU would compute the sines again for every pixel.
+    cos, sin = scale * jnp.cos(angle), scale * jnp.sin(angle)
+    placement = jnp.array([[cos, -sin * stretch, centre[0]], [sin, cos * stretch, centre[1]]])
+    steps = np.indices((side_px, side_px), np.float32) - side_px // 2
+    y, x = jnp.tensordot(placement, np.r_[steps, np.ones_like(steps[:1])], 1, precision="highest")
     y, x = jnp.where(exact, jnp.round(y), y), jnp.where(exact, jnp.round(x), x)
 
     def corner(row: Array, column: Array) -> Array:

@@ -14,6 +14,7 @@ import optax
 from flax import nnx
 from tqdm import tqdm
 
+from jaxvessel.cores import usable_cores
 from jaxvessel.engine import runtime
 from jaxvessel.errors import UsageError
 from jaxvessel.models import Model, load_model, save_model
@@ -38,6 +39,7 @@ def fit(
     validate: Callable[[Any], dict[str, float]] | None = None,
     validations: int = 5,
     progress: bool = True,
+    in_parts: bool = False,
 ) -> list[dict[str, float]]:
     """Train the network's parameters in place.
 
@@ -57,6 +59,8 @@ def fit(
         validate: Scores the network, by name of score.
         validations: How many times to validate, evenly spaced and ending at the last step.
         progress: Show a progress bar, if there is a terminal.
+        in_parts: The loss is a mean over the batch's first axis, so a CPU may take a few examples
+            at a time. Their activations then stay in its cache.
 
     Returns:
         At each validation, the `step`, the mean `loss` since the last one, and the scores.
@@ -82,12 +86,14 @@ def fit(
 
     @partial(jax.jit, donate_argnums=0)
     def advance(state: Any, fixed: Any, batch: Any) -> Any:
-        def objective(weights: list[jax.Array]) -> jax.Array:
+        def objective(weights: list[jax.Array], batch: Any) -> jax.Array:
             live = nnx.merge(graph, jax.tree.unflatten(tree, weights), *fixed)
             return loss(live, batch)
 
         weights, moments = state
-        value, gradients = jax.value_and_grad(objective)(weights)
+        slope = partial(jax.value_and_grad(objective), weights)
+        by_parts = in_parts and jax.default_backend() == "cpu"
+        value, gradients = _mean_over_parts(slope, batch) if by_parts else slope(batch)
         updates, moments = optimizer.update(gradients, moments, weights)
         return (optax.apply_updates(weights, updates), moments), value
 
@@ -131,6 +137,14 @@ def fit(
                 saved_at = time.monotonic()
     publish()
     return history
+
+
+def _mean_over_parts(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Average a function over equal parts of a batch, each with an example for every core."""
+    size = len(jax.tree.leaves(batch)[0])
+    part = next(n for n in range(min(size, max(2, usable_cores())), size + 1) if size % n == 0)
+    parts = jax.tree.map(lambda x: x.reshape(-1, part, *x.shape[1:]), batch)
+    return jax.tree.map(lambda x: x.mean(0), jax.lax.map(function, parts))
 
 
 def _restore(path: Path, run: dict[str, Any], state: Any) -> tuple[Any, int, list[Any]]:

@@ -25,3 +25,11 @@ def area_matrix(centres: Array, width_px: Array | float, side: int) -> Array:
 def bilinear_matrix(places: Array, side: int) -> Array:
     """Return the (places, side) matrix that interpolates a line between its pixels."""
     return area_matrix(places, 1, side)
+
+
+def gaussian_matrix(sigma_px: Array, side: int) -> Array:
+    """Return the (side, side) matrix that blurs a line, without darkening its ends."""
+    pixels = jnp.arange(side)
+    weights = jnp.exp(-0.5 * ((pixels[:, None] - pixels[None]) / sigma_px) ** 2)
+    weights = jnp.where(weights > 1e-4, weights, 0)  # denormal numbers are slow
+    return weights / weights.sum(1, keepdims=True)

@@ -138,6 +138,7 @@ def train_landmarks(
         identity=_identity(about, examples),
         validate=lambda network: validation_scores(model_of(network), checks),
         validations=2,
+        in_parts=True,
         progress=progress,
     )
     model = replace(model_of(network), about=about | {"history": history})
