@@ -1,5 +1,7 @@
 """Turns index rows into training pictures, framed exactly as they will be in use."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from jaxvessel.errors import InputError
 from jaxvessel.fundus.frame import Frame, read_frame, resize
 from jaxvessel.fundus.index import Row
 from jaxvessel.fundus.labels import check_not_inverted, read_fov
+from jaxvessel.fundus.models import target_of
 from jaxvessel.fundus.segment import Segmenter
 
 # The planes of an example, all uint8. `SCORED` is 255 where the labels count.
@@ -62,14 +65,37 @@ def taught_example(example: np.ndarray, teacher: Segmenter, teacher_share: float
 
     The teacher has `teacher_share` where there are labels, and the only say elsewhere in the field.
     """
-    pixels, inside = np.ascontiguousarray(example[..., RGB]), example[..., INSIDE] > 0
-    shape = (inside.shape[0], inside.shape[1])
-    taught = 255 * teacher.probabilities(Frame("example", pixels, inside, (0, 0, *shape), shape))
+    look = partial(_look, example, teacher)
+    taught = 255 * (_agreed_classes(look) if target_of(teacher.model) == "av" else look((), 1))
     own = np.float32((1 - teacher_share) / 255) * example[..., [SCORED]]
     example = example.copy()
     example[..., LABELS] = np.round(taught + own * (example[..., LABELS] - taught))
     example[..., SCORED] = 255
     return example
+
+
+def _look(
+    example: np.ndarray, teacher: Segmenter, mirror: tuple[int, ...], zoom: float
+) -> np.ndarray:
+    """Return a teacher's (h, w, classes) for an example that it sees mirrored along these axes."""
+    seen = np.flip(example, mirror)
+    pixels, inside = np.ascontiguousarray(seen[..., RGB]), seen[..., INSIDE] > 0
+    shape = (inside.shape[0], inside.shape[1])
+    frame = Frame("example", pixels, inside, (0, 0, *shape), shape)
+    return np.flip(teacher.probabilities(frame, zoom), mirror)
+
+
+def _agreed_classes(look: Callable[[tuple[int, ...], float], np.ndarray]) -> np.ndarray:
+    """Return the arteries and veins (h, w, 2) on which mirrored and reduced views agree.
+
+    A single view mistakes a vessel's class now and then, and each mistakes others. Their vote is
+    sharpened, so that a student learns to give every view one answer. Edges come from the
+    full-size views alone.
+    """
+    full_size = look((), 1) + look((1,), 1)
+    votes = (full_size + look((0,), 0.8) + look((0, 1), 2 / 3) + 1e-3) ** 2
+    vessel = (full_size[..., :1] + full_size[..., 1:]) / 2  # up to 2, where they cross
+    return np.asarray(np.minimum(vessel * votes / (votes[..., :1] + votes[..., 1:]), 1))
 
 
 def no_retina_examples(classes: int, diameter_px: tuple[int, int]) -> list[np.ndarray]:

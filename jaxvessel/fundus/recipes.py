@@ -138,4 +138,21 @@ ROBUST: dict[str, dict[str, Any]] = {
         "teacher_shares": {"ARIA": 0.0, "ORVS": 0.25, "TONGREN": 0.25, "HRF": 0.25},
         "parent_share": 0.2,
     },
+    "av": {
+        "steps": 5_000,
+        "batch_size": 4,
+        "learning_rate": 4e-4,
+        "crop_px": 352,
+        "zoom": (0.75, 1.4),
+        "impaired_share": 0.25,
+        "shares": {
+            **_UNREAD,
+            **{"DRIVE": 1.6, "HRF": 1.1, "TONGREN": 1.1, "IOSTAR": 0.6},
+            **{"ODIR": 1.0, "IDRID": 0.6, "ORDS": 0.5, "CHASE_DB1": 0.4, "STARE": 0.2, "ORVS": 0.3},
+            **{"ARIA": 0.0, "DRISHTI": 0.0, "DRIONS": 0.0},
+        },
+        "teacher": "av",
+        "teacher_shares": {"DRIVE": 0.0, "HRF": 0.0, "TONGREN": 0.0, "IOSTAR": 0.0},
+        "parent_share": 0.3,
+    },
 }

@@ -70,7 +70,7 @@ def claim(
         if record := _own_record(folder, wanted):
             index = stack.enter_context(closing(_open(folder, record)))
             # Runs that achieved nothing, as when the model would not load, do not bind the folder.
-            unused = alone and not index.count() and _changes(record, wanted)
+            unused = alone and not index.count() and _changes(record, wanted, task)
             orphans, since_ns = index.unfinished, _date_ns(folder)
             if overwrite or unused:
                 _delete_results(folder, record, index, discard_edits)
@@ -79,10 +79,11 @@ def claim(
             folder.create(RECORD, _encode(wanted))
             record = read_record(out)
             index = stack.enter_context(closing(open_index(folder, record)))
-        if changes := _changes(record, wanted):
+        if changes := _changes(record, wanted, task):
             raise UsageError(
                 f"{out} holds results made with another model or other settings ({changes}). "
-                "Choose another output folder, or delete them with --overwrite."
+                "Repeat those to add to it, choose another output folder, or delete the results "
+                "with --overwrite."
             )
         for name, content in run_files.items():
             edits.save_shared(folder, name, content)
@@ -176,17 +177,27 @@ def _encode(record: dict[str, Any]) -> bytes:
     return json.dumps(record, indent=2).encode() + b"\n"
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
+def _changes(old: dict[str, Any], new: dict[str, Any], task: Task) -> str:
     """Describe how the settings of two records differ, or return "" if they do not."""
+    # A new version may change what our own tasks compute, but not what a user's does.
+    is_ours = any(
+        kind.__module__.startswith("jaxvessel.") for kind in type(task).__mro__ if kind is not Task
+    )
     had, has = (
         record["settings"]
-        | {"task": record["task"], "jaxvessel version": record["version"]}
+        | {"task": record["task"], "jaxvessel version": record["version"] if is_ours else None}
         | {"columns": [(column["name"], column["kind"]) for column in record["columns"]]}
         for record in (old, new)
     )
     keys = [key for key in had | has if had.get(key) != has.get(key)]
     keys = [key for key in keys if key != "columns"] or keys
-    return "; ".join(f"{key} was {had.get(key)!r}, is {has.get(key)!r}" for key in keys)
+    return "; ".join(f"{key} was {_shown(had.get(key))}, is {_shown(has.get(key))}" for key in keys)
+
+
+def _shown(setting: Any) -> str:
+    if isinstance(setting, bool):
+        return "on" if setting else "off"
+    return "not given" if setting is None else repr(setting)
 
 
 def _delete_results(
