@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 
 from jaxvessel.engine import runtime
@@ -24,6 +23,8 @@ _MOST_CHANNELS = 1024
 
 def as_function(network: Any) -> Function:
     """Return a network as a function. A module is copied, and the copy is in evaluation mode."""
+    from flax import nnx  # slow to import, and a model in int8 does without
+
     module, method = network, "__call__"
     if isinstance(getattr(network, "__self__", None), nnx.Module):
         module, method = network.__self__, network.__name__

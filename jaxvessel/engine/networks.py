@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxvessel.engine.analysis import Analysis, Options
 from jaxvessel.engine.batches import Arguments, Program
@@ -20,7 +19,8 @@ from jaxvessel.engine.grid import Grid, Patch, cut, make_grid, plan_axes
 from jaxvessel.engine.plan import Plan
 from jaxvessel.errors import UsageError
 from jaxvessel.models import Backend, Model, Tiling
-from jaxvessel.models.networks import load_network
+from jaxvessel.models.integer_unet import IntegerUNet
+from jaxvessel.models.unet_layout import UNetLayout
 
 Cutter = Callable[[Patch], Arguments]
 
@@ -40,17 +40,22 @@ class ModelNetwork:
     masks_output = True
 
     def __init__(self, model: Model, backend: Backend) -> None:
-        network = load_network(model, backend)
+        if backend.dtype == "int8":
+            sizes = {key: value for key, value in model.architecture.items() if key != "name"}
+            network = IntegerUNet.of(UNetLayout(**sizes), model.calibration)
+        else:
+            from jaxvessel.models.networks import load_network  # with Flax, which is slow to import
+
+            network = load_network(model)
         self.tiling: Tiling = network.tiling
-        self._structure, state = nnx.split(network)
-        self.weights, self._tree = jax.tree.flatten(state)
+        self.weights, self._tree = jax.tree.flatten(network)
 
     def function(self, backend: Backend) -> Any:
         """Return the jitted `(weights, windows, inside) -> probabilities` for a batch."""
-        structure, tree = self._structure, self._tree
+        tree = self._tree
 
         def predict(weights: list[jax.Array], window: jax.Array, inside: jax.Array) -> jax.Array:
-            network = nnx.merge(structure, jax.tree.unflatten(tree, weights))
+            network = jax.tree.unflatten(tree, weights)
             # Accelerators would otherwise round float32 products to fewer bits.
             exact = backend.dtype == "float32" and backend.platform != "cpu"
             with jax.default_matmul_precision("highest" if exact else "default"):
@@ -113,7 +118,7 @@ class UserNetwork:
         self, layout: Layout, grid: Grid, pixels: np.ndarray, inside: Any, backend: Backend
     ) -> tuple[Program, Cutter]:
         analysis, image_px = self._analysis(layout), np.array(grid.image_px, np.int32)
-        kernels = backend.platform == "cpu" and not backend.plain
+        kernels = backend.has_kernels
         if kernels and layout.dtype.kind == "f":
             # Winograd's convolution would spread a NaN further than the network does.
             kernels = math.isfinite(pixels.min()) and math.isfinite(pixels.max())

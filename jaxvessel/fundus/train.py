@@ -83,7 +83,7 @@ def train_fundus(
     recipe = replace(_choose_recipe(recipe, parent), **changes)
     rows = choose_rows(index, labels, recipe.target, datasets, validation_share, seed)
     network = load_network(parent) if parent else new_network(recipe.architecture, seed)
-    _check_recipe(recipe, network.step_px)
+    _check_recipe(recipe, network.layout.step_px)
     if not kind_is_stated:
         check_retinas(rows.fitted)
     teacher = choose_teacher(recipe.teacher, recipe.target, rows, named=teacher_is_named)

@@ -159,7 +159,7 @@ class PatchNetwork(nnx.Module):
         needed = [wanted]
         for reader, before in zip([last, *taps[:0:-1]], taps[::-1], strict=False):
             needed.insert(0, shared.needed_before(needed[0], reader, len(before)))
-        how: Implementation = "numba" if backend.platform == "cpu" and not backend.plain else "xla"
+        how: Implementation = "numba" if backend.has_kernels else "xla"
 
         x = self._normalised(window, backend.dtype)
         for index, layer in enumerate(zip(taps, needed, strict=False)):

@@ -14,7 +14,6 @@ from flax import nnx
 
 from jaxvessel.errors import UsageError
 from jaxvessel.models.file import Model
-from jaxvessel.models.tiling import Backend
 
 _CLASSES = {
     "liskowski": "jaxvessel.models.liskowski:PatchNetwork",
@@ -29,11 +28,8 @@ def new_network(architecture: dict[str, Any], seed: int = 0) -> Any:
     return nnx.jit(lambda: _build(architecture, nnx.Rngs(jax.random.key(seed, impl="rbg"))))()
 
 
-def load_network(model: Model, backend: Backend | None = None) -> Any:
-    """Return the model's network with its weights, which stay on the host as NumPy arrays.
-
-    With a `backend` from `choose_backend`, the network is fit only to `predict` there.
-    """
+def load_network(model: Model) -> Any:
+    """Return the model's network with its weights, which stay on the host as NumPy arrays."""
     network = nnx.eval_shape(lambda: _build(model.architecture, nnx.Rngs(0)))
     for name, variable in _variables(network).items():
         expected, found = variable.get_value(), model.weights.get(name)
@@ -43,10 +39,6 @@ def load_network(model: Model, backend: Backend | None = None) -> Any:
         if not np.isfinite(found).all():
             raise UsageError(f"the model's weight {name} is not finite")
         variable.set_value(found.astype(expected.dtype))
-    if backend and backend.dtype == "int8":
-        from jaxvessel.models.integer_unet import IntegerUNet
-
-        return IntegerUNet(network, model.calibration)
     return network
 
 

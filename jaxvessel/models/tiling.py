@@ -31,3 +31,8 @@ class Backend:
     platform: str = "cpu"
     dtype: str = "float32"
     plain: bool = False
+
+    @property
+    def has_kernels(self) -> bool:
+        """Whether our own kernels may run here."""
+        return self.platform == "cpu" and not self.plain

@@ -9,20 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from numpy.typing import ArrayLike
 
 from jaxvessel.engine import runtime
 from jaxvessel.models import Backend, Model
-from jaxvessel.models.integer_unet import (
-    INPUT_LEVELS,
-    PARTS,
-    IntegerUNet,
-    float_layer,
-    steps_with_head,
-)
+from jaxvessel.models.integer_unet import INPUT_LEVELS, PARTS, IntegerUNet
 from jaxvessel.models.networks import load_network
-from jaxvessel.models.unet import Step, UNet, halved_masks
+from jaxvessel.models.unet import UNet
+from jaxvessel.models.unet_layout import Step, halved_masks
 from jaxvessel.training.rounding import round_weights, weight_steps
 from jaxvessel_kernels import contrast
 from jaxvessel_kernels.integer import layout
@@ -74,7 +68,7 @@ def calibrate(
     plain = replace(model, calibration={})
     network = load_network(plain) if model.architecture.get("name") == "unet" else None
     examples = list(examples)
-    trials = _windows(examples, network) if network and network.kernels_fit else []
+    trials = _windows(examples, network) if network and network.layout.kernels_fit else []
     if not (network and trials):
         return plain
     windows = _windows([*examples, *extras], network)
@@ -111,7 +105,9 @@ def _search(
     best: tuple[dict[str, np.ndarray], float] = {}, math.inf
     for headroom in _DECODER_HEADROOMS:
         calibration = _quantise(network, seen, headroom)
-        found = _predict(IntegerUNet(network, calibration), replace(backend, dtype="int8"), trials)
+        found = _predict(
+            IntegerUNet.of(network.layout, calibration), replace(backend, dtype="int8"), trials
+        )
         # Shift each class's logits so that it covers the same area as in float32.
         slope = found * (1 - found)
         shift = ((expected - found).sum(0) / (slope.sum(0) + _LEAST_SLOPE)).clip(-0.5, 0.5)
@@ -127,23 +123,23 @@ def _search(
 
 def _predict(network: Any, backend: Backend, windows: list[Example]) -> np.ndarray:
     """Return (pixels, classes), the probabilities at every third pixel inside the windows."""
-    graph, state = nnx.split(network)
-    maps = (np.asarray(_run(graph, backend, state, *window)) for window in windows)
+    maps = (np.asarray(_run(backend, network, *window)) for window in windows)
     return np.concatenate(
         [m[inside][::3] for m, (_, inside) in zip(maps, windows, strict=True)], dtype=float
     )
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _run(graph: Any, backend: Backend, state: Any, *window: jax.Array) -> jax.Array:
-    return nnx.merge(graph, state).predict(*window, backend)
+@partial(jax.jit, static_argnums=0)
+def _run(backend: Backend, network: Any, *window: jax.Array) -> jax.Array:
+    return network.predict(*window, backend)
 
 
 def _windows(examples: list[Example], network: UNet) -> list[Example]:
     """Cut the examples into windows of one shape, and choose among those with anything inside."""
     largest = np.max([inside.shape for _, inside in examples] or [(1, 1)], 0)
     shape = (
-        -(np.minimum(largest, min(network.tiling.windows_px)) // -network.step_px) * network.step_px
+        -(np.minimum(largest, min(network.tiling.windows_px)) // -network.layout.step_px)
+        * network.layout.step_px
     )
     places = []
     for image, inside in examples:
@@ -173,12 +169,10 @@ class _Seen:
 
 def _observe(network: UNet, windows: list[Example], backend: Backend) -> dict[str, _Seen]:
     """Run the float network. The key "input" stands for the normalised window."""
-    graph, state = nnx.split(network)
-    steps, kernels = steps_with_head(network), network.kernels_for(backend)
+    steps, kernels = network.layout.integer_steps, network.kernels_for(backend)
 
     @jax.jit
-    def run(state: Any, image: jax.Array, inside: jax.Array) -> Any:
-        network = nnx.merge(graph, state)
+    def run(network: UNet, image: jax.Array, inside: jax.Array) -> Any:
         x = network.normalise(image, inside, kernels)
         masks = halved_masks(inside, max(step.halvings for step in steps))
         return {"input": x} | network.activations(x, inside, kernels), masks
@@ -186,7 +180,7 @@ def _observe(network: UNet, windows: list[Example], backend: Backend) -> dict[st
     names = ["input", *(step.name for step in steps)]
     seen, random = {name: _Seen() for name in names}, np.random.default_rng(0)
     for window in windows:
-        outputs, masks = jax.device_get(run(state, *window))
+        outputs, masks = jax.device_get(run(network, *window))
         for before, step in zip(names, steps, strict=False):
             seen[before].reach = np.maximum(seen[before].reach, _reach(outputs[before]))
             mask = masks[step.halvings + (step.kind == "up")]
@@ -222,13 +216,13 @@ def _quantise(
     reach = seen["input"].reach
     levels = (
         np.full(len(reach), contrast.LEVELS_PER_UNIT)
-        if network.local_contrast
+        if network.layout.local_contrast
         else 127 / np.where(reach > 0, _HEADROOM * reach, 1)
     )
     calibration = {INPUT_LEVELS: levels.astype(np.float32)}
     units, before = {"input": 1 / levels}, "input"
-    for step in steps_with_head(network):
-        kernel, bias = float_layer(network, step)
+    for step in network.layout.integer_steps:
+        kernel, bias = _float_layer(network, step)
         if step.kind == "head":
             unit = np.full(len(bias), 1 / layout.LEVELS_PER_LOGIT)
             bias = bias + unit * (layout.LOGIT_LEVELS // 2)
@@ -251,6 +245,16 @@ def _quantise(
         calibration |= {f"{step.name}.{part}": a for part, a in zip(PARTS, arrays, strict=True)}
         units[step.name], before = unit, step.name
     return calibration
+
+
+def _float_layer(network: UNet, step: Step) -> tuple[np.ndarray, np.ndarray]:
+    """Return a step's float kernel and bias, with the head's as a 1x1 convolution."""
+    layer = network.layer(step.name)
+    kernel, bias = np.asarray(layer.kernel.get_value()), np.asarray(layer.bias.get_value())
+    if step.kind == "head":
+        kernel = np.moveaxis(kernel, 2, 0).reshape(1, 1, kernel.shape[2], -1)
+        bias = np.resize(bias, kernel.shape[-1])
+    return kernel, bias
 
 
 def _quantise_layer(

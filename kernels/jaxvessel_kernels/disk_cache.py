@@ -20,6 +20,7 @@ from typing import Any
 import llvmlite
 import numba
 from numba.core import caching, ccallback, compiler, dispatcher, serialize
+from numba.core.runtime import rtsys
 
 _PACKAGE = Path(__file__).parent
 _IMPORT = re.compile(r"^ *(?:from ([\w.]+) )?import (\([^)]*\)|.*)", re.MULTILINE)
@@ -37,7 +38,8 @@ class KernelCache(caching.NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Return the function as compiled for these argument types, or None."""
-        context.refresh()
+        # Numba's own cache refreshes the whole context, which imports much that only compiling needs.
+        rtsys.initialize(context)
         name = self._file_name(signature, context.codegen())
         for folder in _folders():
             with suppress(OSError):

@@ -42,7 +42,7 @@ def noise(*shape, seed=0):
 def whole(model, image, inside):
     """One call of the plain XLA network, with no grid."""
     network = load_network(model)
-    padding = [(0, -side % network.step_px) for side in inside.shape]
+    padding = [(0, -side % network.layout.step_px) for side in inside.shape]
     logits = jax.jit(network.__call__)(np.pad(image, [*padding, (0, 0)]), np.pad(inside, padding))
     return jax.nn.sigmoid(logits)[tuple(map(slice, inside.shape))] * inside[..., None]
 
