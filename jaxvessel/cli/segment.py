@@ -1,6 +1,7 @@
 """`jaxvessel segment`."""
 
 import argparse
+from contextlib import nullcontext
 from typing import Any
 
 from jaxvessel.cli.archive_options import add_archive_options, archive_keywords, finish
@@ -65,7 +66,9 @@ def add_parser(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     """Segment the inputs, and return 1 if any failed."""
     from jaxvessel.fundus.task import segment_archive
+    from jaxvessel.fundus.warm_up import compiling_ahead
 
     options = {name: getattr(args, name) for name in _OPTIONS + _OPTIONS_TO_MEASURE}
     options |= archive_keywords(args)
-    return finish(segment_archive(args.inputs, args.out, **options))
+    with nullcontext() if args.ray else compiling_ahead():
+        return finish(segment_archive(args.inputs, args.out, **options))

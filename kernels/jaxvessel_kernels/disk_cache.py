@@ -38,7 +38,7 @@ class KernelCache(caching.NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Return the function as compiled for these argument types, or None."""
-        # Numba's own cache refreshes the whole context, which imports much that only compiling needs.
+        # Numba's own cache refreshes the whole context, which imports what only compiling needs.
         rtsys.initialize(context)
         name = self._file_name(signature, context.codegen())
         for folder in _folders():
@@ -74,6 +74,16 @@ class KernelCache(caching.NullCache):
             serialize.dumps([cell.cell_contents for cell in closure]),
         )
         return f"{self._prefix}{_short_digest(repr(key).encode())}.kernel"
+
+
+def is_cached(module: str) -> bool:
+    """Say whether anything of a top-level module of this package, as it is now, has been saved."""
+    pattern = f"{module}-{_source_digest(_PACKAGE / f'{module}.py')}-*.kernel"
+    for folder in _folders():
+        with suppress(OSError):
+            if any(folder.glob(pattern)):
+                return True
+    return False
 
 
 def _folders() -> list[Path]:
