@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxvessel.archive import storage
+from jaxvessel.archive.store.tables import list_headings
 from jaxvessel.errors import UsageError, hide_secrets, printable
 from jaxvessel.study.agreement import HEADER, agreement, scales_differ
 from jaxvessel.study.analysis import Analysis, Request, analyse
@@ -226,10 +227,5 @@ def _inputs_table(found: Analysis) -> pa.Table:
 
 def _beside(listed: Mapping[str, pa.Array], ours: Mapping[str, pa.Array]) -> pa.Table:
     """Join the user's columns and ours. One of theirs with a name of ours gets `list_` in front."""
-    columns = {}
-    for name, values in listed.items():
-        if name in ours:
-            while name in ours or name in listed:
-                name = f"list_{name}"
-        columns[name] = values
+    columns = dict(zip(list_headings(list(listed), ours), listed.values(), strict=True))
     return pa.table(columns | dict(ours))

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,9 @@ def make_tables(folder: Folder, record: dict[str, Any], index: Index) -> dict[st
 
     measured = [Column(**c | {"kind": KINDS[c["kind"]]}) for c in record["columns"]]
     fields = list(index.fields)
-    columns = [*_FIRST_COLUMNS, *_list_columns(fields, [*_FIRST_COLUMNS, *measured]), *measured]
+    headings = list_headings(fields, {column.name for column in (*_FIRST_COLUMNS, *measured)})
+    copied = [Column(name, str, meaning="Copied from the input list") for name in headings]
+    columns = [*_FIRST_COLUMNS, *copied, *measured]
     names = [column.name for column in columns]
     types = {float: pa.float64(), int: pa.int64(), bool: pa.bool_(), str: pa.string()}
     schema = pa.schema(
@@ -108,15 +110,15 @@ def make_tables(folder: Folder, record: dict[str, Any], index: Index) -> dict[st
     return {"columns.csv": encode_csv([("column", "type", "unit", "meaning"), *described]), **paths}
 
 
-def _list_columns(fields: list[str], ours: Sequence[Column]) -> Iterator[Column]:
-    reserved = {column.name for column in ours}
-    taken = reserved | set(fields)
+def list_headings(fields: Sequence[str], ours: Collection[str]) -> Iterator[str]:
+    """Yield a heading for each column of an input list, with `list_` in front of one of `ours`."""
+    taken = {*ours, *fields}
     for name in fields:
-        if name in reserved:
+        if name in ours:
             while name in taken:
                 name = f"list_{name}"
             taken.add(name)
-        yield Column(name, str, meaning="Copied from the input list")
+        yield name
 
 
 def _unguarded_csv(rows: Iterable[Iterable[Any]]) -> bytes:
