@@ -29,6 +29,8 @@ class Recipe:
         teacher_shares: How much the teacher counts beside each `dataset`'s labels; by default half.
         parent_share: A fine-tuned model's weights are averaged with those that it started from,
             which count for this share. That keeps more of what they knew.
+        exact_share: The share of crops that are only mirrored and turned by right angles, and so
+            stay as sharp as a photograph in use.
     """
 
     target: str
@@ -47,6 +49,7 @@ class Recipe:
     impaired_share: float = 0.0
     teacher_shares: dict[str, float] = field(default_factory=dict)
     parent_share: float = 0.0
+    exact_share: float = 0.4
 
 
 def _unet(widths: list[int], down: list[int], up: list[int], **options: Any) -> dict[str, Any]:

@@ -34,7 +34,6 @@ from jaxvessel.training import fit, muon, training_dtype
 from jaxvessel.training.camera import change_if, degrade, impair
 from jaxvessel.training.crops import Pool, draw_crop, draw_pictures, release_pages
 
-_EXACT_SHARE = 0.4
 _VALIDATION_CROPS = 256
 _log = logging.getLogger(__name__)
 
@@ -104,11 +103,11 @@ def train_fundus(
         image, inside, labels, weight = batch
         return _loss(_logits(network, image, inside), labels, weight, recipe.target)
 
-    unchanged = replace(recipe, degradation=0, impaired_share=0)
+    unchanged = replace(recipe, degradation=0, impaired_share=0, exact_share=1)
 
     @nnx.jit
     def validation_batch(network: Any, pool: Pool, key: Array) -> tuple[Array, Array, Array]:
-        image, inside, labels, weight = _batch(pool, key, unchanged, 1)
+        image, inside, labels, weight = _batch(pool, key, unchanged)
         scored = jnp.broadcast_to(weight > weight.max() / 2, labels.shape)
         return jax.nn.sigmoid(_logits(network, image, inside)), labels > 0.5, scored
 
@@ -137,7 +136,7 @@ def train_fundus(
     checkpoint = Path(f"{os.fspath(out)}.checkpoint")
     history = fit(
         network,
-        partial(_batch, recipe=recipe, exact_share=_EXACT_SHARE),
+        partial(_batch, recipe=recipe),
         loss,
         pool,
         optimizer=muon(recipe.learning_rate, recipe.steps, recipe.weight_decay),
@@ -189,16 +188,21 @@ def _choose_recipe(recipe: str | Recipe | None, parent: Model | None) -> Recipe:
 def _check_recipe(recipe: Recipe, step_px: int) -> None:
     if min(recipe.steps, recipe.batch_size, recipe.learning_rate) <= 0:
         raise UsageError("steps, batch size and learning rate must be above zero")
-    shares = recipe.impaired_share, recipe.parent_share, *recipe.teacher_shares.values()
+    shares = (
+        recipe.impaired_share,
+        recipe.parent_share,
+        recipe.exact_share,
+        *recipe.teacher_shares.values(),
+    )
     if not all(0 <= share <= 1 for share in shares):
-        raise UsageError("impaired_share, parent_share and teacher_shares must be from 0 to 1")
+        raise UsageError(
+            "impaired_share, parent_share, exact_share and teacher_shares must be from 0 to 1"
+        )
     if recipe.crop_px < 32 or recipe.crop_px % step_px:
         raise UsageError(f"crops must be at least 32 pixels wide, and a multiple of {step_px}")
 
 
-def _batch(
-    pool: Pool, key: Array, recipe: Recipe, exact_share: float
-) -> tuple[Array, Array, Array, Array]:
+def _batch(pool: Pool, key: Array, recipe: Recipe) -> tuple[Array, Array, Array, Array]:
     """Draw images (n, s, s, 3), fields (n, s, s), labels (n, s, s, classes) and loss weights.
 
     The weights (n, s, s, 1) have a mean of 1.
@@ -207,7 +211,7 @@ def _batch(
     def example(key: Array) -> tuple[Array, Array, Array, Array]:
         where, rim, camera, fault, chance = jax.random.split(key, 5)
         crop = draw_crop(
-            pool, where, side_px=recipe.crop_px, zoom=recipe.zoom, exact_share=exact_share
+            pool, where, side_px=recipe.crop_px, zoom=recipe.zoom, exact_share=recipe.exact_share
         )
         # A supplied mask may lie a little inside or outside of the one that would be found.
         inside = crop[..., INSIDE] > jax.random.uniform(rim, minval=1, maxval=254)

@@ -208,7 +208,8 @@ def _add_dataset(
                 totals[pooled_group, part] += tally
     for (group, part), rows in sorted(pools.items(), key=lambda pool: pool[0][0]):
         total = totals[group, part]
-        head = {"dataset": dataset, "group": group, "part": part, "images": len(rows)}
+        head: tables.Scores = {"dataset": dataset, "group": group, "part": part}
+        head["images"] = len(rows)
         head["failed"] = sum(bool(row["reason"]) for row in rows)
         head["threshold"] = threshold if total.ranking and part != "gradable" else None
         tail = {

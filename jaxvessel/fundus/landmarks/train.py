@@ -39,7 +39,7 @@ from jaxvessel.training import calibrate, fit, muon, training_dtype
 _TRAINING, _FINE_TUNING = (8000, 2e-3), (400, 4e-4)
 _STRAY_SHARE = 0.1  # of the whole views
 _CALIBRATION_VIEWS = 48
-_INT8_LEEWAY = (1, 1.5, 4, 1, 1)  # by output; of the fovea's faint spot, only the middle is read
+_INT8_LEEWAY = (1, 1.5, 6, 1, 1)  # by output; of the fovea's faint spot, only the middle is read
 _log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
