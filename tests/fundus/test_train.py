@@ -18,7 +18,7 @@ from jaxvessel import (
 )
 from jaxvessel.cli import main
 from jaxvessel.files import replace_file
-from jaxvessel.fundus.examples import INSIDE, LABELS, SCORED, read_example
+from jaxvessel.fundus.examples import INSIDE, LABELS, SCORED, read_example, taught_example
 from jaxvessel.fundus.index import Row, read_index
 from jaxvessel.fundus.pools import training_pool
 from jaxvessel.fundus.provenance import TrainingSet
@@ -117,6 +117,24 @@ def test_a_teacher_is_mixed_into_labels_and_stands_in_for_missing_ones(study, tm
     np.testing.assert_allclose(mixed, (own + taught) / 2, atol=1)
     expected = Segmenter()(PHOTO).working.ravel()
     np.testing.assert_allclose(taught[inside, 0], 255 * expected[inside], atol=0.51)
+
+
+def test_a_teacher_of_arteries_and_veins_gives_what_most_views_say():
+    class Fickle:
+        """Sees an artery and a crossing, but unless it is mirrored takes the artery for a vein."""
+
+        model = load_model("av")
+
+        def probabilities(self, frame, zoom):
+            artery, crossing = np.moveaxis(frame.pixels[..., :2, None] > 0, 2, 0)
+            return artery * ([0.1, 0.7] if artery[0, 0] else [0.7, 0.1]) + crossing * 0.9
+
+    example = np.zeros((4, 4, 7), np.uint8)
+    example[0, 0, 0] = example[1, 2, 1] = example[..., INSIDE] = 255
+    labels = taught_example(example, Fickle(), 1)[..., LABELS] / 255
+    np.testing.assert_allclose(labels[0, 0], 0.8 * np.array([2.2, 1]) ** 2 / 5.84, atol=0.005)
+    np.testing.assert_allclose(labels[1, 2], 0.9, atol=0.005)
+    assert np.count_nonzero(labels) == 4
 
 
 def test_artery_and_vein_colours_become_two_planes(tmp_path):

@@ -50,6 +50,7 @@ def test_degrading_keeps_vessels_in_place_and_strength_zero_changes_nothing():
     darkest = changed[..., 1].mean(1)[:, 8:20].argmin(1) + 8
     assert ((darkest >= 12) & (darkest < 16)).mean() > 0.97
     assert 0.03 < (np.ptp(changed, axis=-1).max((1, 2)) <= 1).mean() < 0.25  # some are grey
+    assert 0.02 < (np.median(changed[:, :, 13, 1], 1) < 2).mean() < 0.15  # or have lost its green
 
 
 @pytest.mark.parametrize("quality", [20, 75])

@@ -33,6 +33,13 @@ def test_finds_the_known_answer():
     assert [record["step"] for record in history] == [20, 40, 60, 80, 100]
 
 
+def test_a_batch_in_parts_gives_the_step_of_the_whole(monkeypatch):
+    whole = run(steps=3)[0]
+    for cores in "1", "3", "64":
+        monkeypatch.setenv("PJRT_NPROC", cores)
+        np.testing.assert_allclose(run(steps=3, in_parts=True)[0], whole, rtol=1e-5)
+
+
 def test_resumed_equals_uninterrupted_and_seeds_matter(tmp_path):
     calls = []
 
