@@ -115,7 +115,7 @@ class TrainingSet:
         about = model.about
         if "training_set" in about:
             return cls(**about["training_set"])
-        # Files from version 0.1, which most shipped models are, give only a count for each dataset.
+        # Files from version 0.1 give only a count for each dataset.
         counts: dict[str, int] = {}
         for role in ("trained_on", "unlabelled", "validated_on"):
             for dataset, count in about.get(role, {}).items():

@@ -33,7 +33,7 @@ def degrade(image: Array, key: Array, strength: float = 1.0) -> Array:
     key, noise_key = jax.random.split(key)
     draws = Draws(key, 4096, strength)
     x = jnp.moveaxis(image, -1, 0) / 255
-    changes: list[tuple[float, Callable[[Array, Draws], Array]]] = [
+    changes: list[tuple[float, Callable[..., Array]]] = [
         (0.36, _lesions),
         (0.2, _haze),
         (0.4, _uneven_light),

@@ -197,7 +197,7 @@ def _add_dataset(
     threshold: float | None,
 ) -> None:
     """Add the rows of one dataset. `left_out` has the group of each unscored photograph."""
-    pools = defaultdict(list)
+    pools: dict[tuple[str, str], list[tables.Scores]] = defaultdict(list)
     totals: dict[tuple[str, str], scoring.Tally] = defaultdict(scoring.Tally)
     for case in cases:
         for part, tally in case.tallies.items():
