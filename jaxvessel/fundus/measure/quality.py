@@ -9,7 +9,7 @@ from jaxvessel_kernels.maps import sums
 
 GRADABLE_FROM = 0.5
 # The product of the four scores that has that quality. `bench.accuracy.landmarks` checks it.
-PRODUCT_AT_CUT = 0.25
+PRODUCT_AT_CUT = 0.28
 _SIDE_PX = 192  # every field is judged at this size, so resolution does not count
 # A score under its limit raises the flag.
 FLAGS = {
