@@ -260,6 +260,8 @@ def main() -> None:
             result["side_px"] = args.side_px = fitting_side_px(args.files + scored)
         peer = load_peer(args.peer, args.side_px, args.passes, args.model)
         with tempfile.TemporaryDirectory() as folder:
+            # OpenVINO can deadlock if several threads make its first call at once.
+            peer.segment_files(args.files[:1], Path(folder, "first"))
             peer.segment_files(args.files[: peer.threads], Path(folder, "warm"))
             start, cpu_start = time.perf_counter(), time.process_time()
             peer.segment_files(args.files, Path(folder, "timed"))

@@ -24,6 +24,7 @@ MaskLike = Source | np.ndarray
 _SMALLEST_FIELD = 0.25  # of the frame
 _MOST_GREY = 0.2  # the share of middle tones that a probability map stays under
 _FULL_FRAME = 0.9  # of the frame; a round field fills less, even with its top and bottom cut off
+_HULL_PX = 300  # a side of this many samples is enough to judge that
 _DENSEST = 0.5  # vessels cover a fifth of a retina at most
 
 
@@ -184,9 +185,11 @@ def measure_maps(maps: dict[str, np.ndarray], scale: Scale, frame: Frame | None 
 
 def _fills_frame(vessels: np.ndarray) -> bool:
     """Say whether a bool (h, w) mask reaches into its corners, so that it has no surround."""
-    points = cv2.findNonZero(vessels.view(np.uint8))
+    step = max(1, min(vessels.shape) // _HULL_PX)
+    sample = vessels[::step, ::step].astype(np.uint8)
+    points = cv2.findNonZero(sample)
     hull_px = 0 if points is None else cv2.contourArea(cv2.convexHull(points))
-    return hull_px >= _FULL_FRAME * vessels.size
+    return hull_px >= _FULL_FRAME * sample.size
 
 
 def _without_densities(row: Row) -> Row:
